@@ -1,0 +1,1 @@
+"""Sluicegate: a reverse proxy from raw completions to structured chat."""

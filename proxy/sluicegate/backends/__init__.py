@@ -1,0 +1,1 @@
+"""The backend protocols, and the pool of replicas that speak them."""
