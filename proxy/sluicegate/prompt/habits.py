@@ -87,7 +87,7 @@ def _fit_exchanges(
     messages: list[Message], habits: Habits, write_calls: CallWriter | None
 ) -> Iterator[Message]:
     """Rewrites each turn that makes calls together with the results that follow it."""
-    earlier_ids: list[str] = []
+    earlier_ids: set[str] = set()
     position = 0
     while position < len(messages):
         message = messages[position]
@@ -107,7 +107,7 @@ def _fit_exchange(
     results: list[Message],
     habits: Habits,
     write_calls: CallWriter | None,
-    earlier_ids: list[str],
+    earlier_ids: set[str],
 ) -> Iterator[Message]:
     calls = turn["tool_calls"]
     owners = _owners(calls, results)
@@ -151,7 +151,7 @@ def _owners(calls: list[Call], results: list[Message]) -> list[int | None]:
     return [next(unanswered, None) if owner is None else owner for owner in owners]
 
 
-def _fit_call(call: Call, index: int, habits: Habits, earlier_ids: list[str]) -> Call:
+def _fit_call(call: Call, index: int, habits: Habits, earlier_ids: set[str]) -> Call:
     function = call["function"]
     arguments = function["arguments"]
     if habits.arguments == "text" and not isinstance(arguments, str):
@@ -160,14 +160,13 @@ def _fit_call(call: Call, index: int, habits: Habits, earlier_ids: list[str]) ->
         call = {**call, "function": {**function, "arguments": {"arguments": arguments} if arguments else {}}}
     if habits.ids == "any":
         return call
-    call_id = call["id"]
+    call_id, number = call["id"], index if habits.ids == "named by turn" else len(earlier_ids)
     if habits.ids in ("named by turn", "named by history"):
-        call_id = (
-            f"functions.{function['name']}:{index if habits.ids == 'named by turn' else len(earlier_ids)}"
-        )
-    elif call_id in earlier_ids or (habits.ids == "short" and not _is_short_id(call_id)):
-        call_id = f"call{len(earlier_ids):05}"
-    earlier_ids.append(call_id)
+        call_id = f"functions.{function['name']}:{number}"
+    else:
+        while call_id in earlier_ids or (habits.ids == "short" and not _is_short_id(call_id)):
+            call_id, number = f"c{number:08}", number + 1
+    earlier_ids.add(call_id)
     return {**call, "id": call_id}
 
 
@@ -232,24 +231,50 @@ def _joined(first: str, second: str, separator: str = "\n\n") -> str:
     return first + separator + second if first and second else first or second
 
 
-def completed_tool(tool: Tool) -> Tool:
+def completed_tool(tool: Tool, simplify: bool) -> Tool:
     """The same definition with its optional keys spelled out, for templates that read them unchecked."""
     function = {"description": "", "parameters": {}} | _without_nulls(tool.get("function"))
     parameters = {"type": "object", **_without_nulls(function["parameters"])}
-    return {**tool, "function": {**function, "parameters": _completed_schema(parameters)}}
+    return {**tool, "function": {**function, "parameters": _completed_schema(parameters, simplify)}}
 
 
-def _completed_schema(given: Any) -> dict[str, Any]:
+def _completed_schema(given: Any, simplify: bool) -> dict[str, Any]:
     schema = _without_nulls(given)
     schema.setdefault("description", "")
+    if simplify:
+        schema = _simplified(schema)
     if schema.get("type") == "object":
         properties = _without_nulls(schema.get("properties"))
-        schema["properties"] = {name: _completed_schema(value) for name, value in properties.items()}
+        schema["properties"] = {
+            name: _completed_schema(value, simplify) for name, value in properties.items()
+        }
         schema.setdefault("required", [])
         schema.setdefault("additionalProperties", True)
-    elif schema.get("type") == "array" and not isinstance(schema.get("items"), list):
-        schema["items"] = _completed_schema(schema.get("items"))
+    elif schema.get("type") == "array":
+        schema.setdefault("items", {})
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            schema[key] = _completed_schema(schema[key], simplify)
     return schema
+
+
+def _simplified(schema: dict[str, Any]) -> dict[str, Any]:
+    """Moves the forms that break some templates into the description, where the model still sees them."""
+    kind, enum = schema.get("type"), schema.get("enum")
+    is_awkward = {
+        "type": isinstance(kind, list) or kind == "null",
+        "items": isinstance(schema.get("items"), list),
+        "enum": isinstance(enum, list) and not all(isinstance(value, str) for value in enum),
+    }
+    if is_awkward["enum"]:  # Templates write an enum's default as if it were a string, too.
+        is_awkward["default"] = "default" in schema
+    moved = {key: schema[key] for key, awkward in is_awkward.items() if awkward}
+    kept = {key: value for key, value in schema.items() if key not in moved}
+    if isinstance(kind, list):
+        kept["type"] = next((name for name in kind if name != "null"), "string")
+    if moved:
+        kept["description"] = _joined(str(kept["description"]), json.dumps(moved, ensure_ascii=False), " ")
+    return kept
 
 
 def _without_nulls(value: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ the template fails on it, or its marks do not all come out in order, remedies ar
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,9 +40,12 @@ class History:
         except TemplateFailure:
             if not tools:
                 raise
-        # Which keys a template needs depends on the shape of each schema, so no probe can tell beforehand.
-        tools = [completed_tool(tool) for tool in tools]
-        return self._template.render(messages, tools, variables, add_generation_prompt)
+            # What a template needs of a schema depends on its shape, so no probe can tell beforehand.
+            for simplify in (False, True):
+                with suppress(TemplateFailure, RecursionError):
+                    completed = [completed_tool(tool, simplify) for tool in tools]
+                    return self._template.render(messages, completed, variables, add_generation_prompt)
+            raise
 
 
 _REASONING_FIELDS = ("reasoning", "thought", "thoughts", "think", "reasoning_text", "tool_plan")
@@ -163,7 +167,7 @@ class _Study:
         asked = [_say("user", 0), _calling(_call(1)) if self._habits.renders_calls else _say("assistant", 1)]
         self._settle([*asked, _result(2)], self._parts_for("tool"), {"takes_results": False})
         self._settle([*asked, _result(2, name=None)], {"needs_result_names": True})
-        stray = [_say("user", 0), _say("assistant", 1), _result(2, "stray", name=None)]
+        stray = _chat("user", "tool", "tool", "assistant", "tool")
         self._settle(stray, {"takes_stray_results": False})
 
     def _learn_call_turns(self) -> None:
@@ -171,6 +175,7 @@ class _Study:
         both = [user, _calling(_call(1), _call(3, "probe0002")), _result(2), _result(4, "probe0002")]
         if set(_MARK.findall(repr(both))) - set(_MARK.findall(self.render(both))):
             self._adopt(takes_parallel_calls=False)
+        self._settle([_calling(_call(1)), _result(2), _say("user", 3)], {"needs_user_first": True})
         # These texts are no marks: a template may leave them out, so long as it keeps the call.
         self._settle([user, _calling(_call(1), content="Text"), _result(2)], {"takes_text_with_calls": False})
         thinking_aloud = _calling(_call(1), content="Text", reasoning_content="Thought")

@@ -6,7 +6,7 @@ changes its inputs, so any thread may do it.
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
@@ -193,7 +193,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return self.getattr(obj, argument)
         return super().getitem(obj, argument)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
         if kind is not Macro and kind is not BuiltinMethodType and function is not _Namespace:
             return super().call(context, function, *args, **kwargs)
@@ -244,6 +244,6 @@ def _encoder(
 
 def _listed(value: Any) -> list[Any]:
     """Filters such as `map` and `select` give generators, which other Jinja engines treat as lists."""
-    if isinstance(value, Iterator | MappingView):
+    if isinstance(value, Iterator | KeysView | ValuesView | ItemsView):
         return list(value)
     raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
