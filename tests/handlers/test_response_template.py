@@ -171,6 +171,12 @@ def test_with_no_tools_a_call_is_text(content):
     assert read(BOOKING + "<eos>", tools={}, content=content) == (Message(content=BOOKING), ["end"])
 
 
+@pytest.mark.parametrize("body", ['{"k": "«, »"}', '{"k": "\\«a»}'])
+def test_a_raw_string_inside_quotes_does_not_parse(body):
+    content = {"content": "json", "content_args": {"string_delims": [["«", "»"]]}}
+    assert read(body, content=content) == (Message(content=body), ["markup_as_text"])
+
+
 def test_a_structured_answer_comes_whole():
     content = {"content": "json", "transform": "{content.say}"}
     assert read('{"say": "Hi"}', content=content) == (Message(content="Hi"), [])

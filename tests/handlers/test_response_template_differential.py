@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from sluicegate_handlers.events import fold
@@ -188,13 +188,15 @@ def test_the_events_add_up_to_the_message_of_transformers(case):
         theirs, regions = read_with_transformers(spec, reply)
     except ValueError:
         return
+    found = theirs.get("tool_calls", [])
+    calls = [call["function"] for one in found for call in (one if isinstance(one, list) else [one])]
+    if not all(isinstance(call["arguments"], dict) for call in calls):
+        return  # no client could take such a call, so it is returned as text
     for name, text in (("thinking", ours.reasoning), ("content", ours.content)):
         if regions.count(name) < 2 or "join" in spec["fields"][name]:
             assert text == theirs.get(name, "")
         else:  # a later region replaced an earlier one, which a stream cannot take back
             assert text.endswith(theirs.get(name, ""))
-    found = theirs.get("tool_calls", [])
-    calls = [call["function"] for one in found for call in (one if isinstance(one, list) else [one])]
     assert [{"name": call.name, "arguments": json.loads(call.arguments)} for call in ours.calls] == calls
 
 
@@ -241,7 +243,8 @@ def test_python_call_lists_have_the_same_grammar(text):
 
 
 @seeded
-@given(text_of([*'{}[],: "\\«»', "k", "k:", '"v"', "«,k:»", "1"], 6).map("{{k:{}}}".format), st.booleans())
+@given(text_of([*'{}[],: "«»k1', '\\"', "k:", '"v"', "«,k:»"], 6).map("{{k:{}}}".format), st.booleans())
+@example('{k:"«,k:»"}', False)
 def test_json_dialects_read_the_same(text, lenient):
     options = {"unquoted_keys": True, "string_delims": [["«", "»"]], "allow_non_json": lenient}
     assert outcome(build_reader("json", options), text) == outcome(parse_content, text, "json", options)

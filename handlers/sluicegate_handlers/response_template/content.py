@@ -74,7 +74,8 @@ def _json(options: Options) -> Reader:
     def read(text: str) -> Any:
         strict = text
         if pairs:
-            strict = delimited.sub(lambda s: json.dumps(s[s.lastindex]) if s.lastindex else s[0], strict)
+            # The line break is an error inside quotes, where the new quotes could change the structure.
+            strict = delimited.sub(lambda s: "\n" + json.dumps(s[s.lastindex]) if s.lastindex else s[0], text)
         if options.get("unquoted_keys"):
             strict = _STRING_OR_BARE_KEY.sub(lambda s: s[0] if s[0][0] == '"' else f'"{s[0]}"', strict)
         try:
