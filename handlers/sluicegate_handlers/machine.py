@@ -1,0 +1,99 @@
+"""The loop that hands text and markers to whichever reader is current.
+
+The machine alone withholds the beginning of a marker and skips padding, so readers see only whole markers.
+"""
+
+import io
+
+from .events import Cause, Event, Tools
+from .scanner import TEXT, WAIT, Rule, Scanner
+
+
+class Reader:
+    """One state: the markers that it watches, and what it does with them and with the text between."""
+
+    scanner: Scanner
+    in_call = True
+    cause: Cause | None = None  # set while the reader itself withholds text
+    withheld_from = 0
+
+    def text(self, text: str) -> None:
+        raise NotImplementedError
+
+    def marker(self, rule: Rule, text: str) -> None:
+        raise NotImplementedError
+
+
+class Machine:
+    reader: Reader
+
+    def __init__(self, tools: Tools) -> None:
+        self.tools = tools
+        self.events: list[Event] = []
+        self.start = self.end = 0  # the latest marker's span in the whole reply
+        self.muted = 0  # text before this offset came from the prompt
+        self.tail = ""
+        self.watchful = False  # makes every piece of text go through `read`
+        self._padding = ""
+        self._log = io.StringIO(newline="")
+        self._window = ("", 0)
+
+    def feed(self, text: str) -> list[Event]:
+        self._log.write(text)
+        events: list[Event] = []
+        self.events = events
+        reader = self.reader
+        if self.tail or self._padding or self.watchful or reader.scanner.trigger(text):
+            self.read(self.tail + text)
+        elif text:
+            reader.text(text)
+        return events
+
+    def read(self, text: str) -> None:
+        self.scan(text, final=False)
+
+    def scan(self, text: str, final: bool) -> None:
+        """Read `text`, which runs up to the end of what has been fed."""
+        self.tail = ""
+        size = len(text)
+        offset = self._log.tell() - size
+        position = 0
+        while position < size:
+            if self._padding:
+                position += text[position] == self._padding[0]
+                self._padding = self._padding[1:]
+                continue
+            reader = self.reader
+            rule, start, end = reader.scanner.find(text, position, final, self.tools)
+            if start > (position := max(position, self.muted - offset)):
+                reader.text(text[position:start])
+            if rule is TEXT:
+                return
+            if rule is WAIT:
+                self.tail = text[start:]
+                return
+            self.start, self.end = offset + start, offset + end
+            self._padding, self._window = rule.padding, (text, start)
+            reader.marker(rule, text[start:end])
+            position = end
+
+    def captures(self, rule: Rule) -> dict[str, str]:
+        """What the placeholders of the latest marker stood for."""
+        return rule.captures(*self._window)
+
+    @property
+    def size(self) -> int:
+        return self._log.tell()
+
+    def raw(self, start: int, end: int | None = None) -> str:
+        """A span of the reply as the model wrote it."""
+        size = self._log.tell()
+        start = self._log.seek(max(start, self.muted))
+        text = self._log.read(max(0, (size if end is None else end) - start))
+        self._log.seek(size)
+        return text
+
+    def rescan(self, start: int) -> None:
+        """Read the finished reply again from an offset, in the current state."""
+        self._padding = ""
+        self.scan(self.raw(start), final=True)
