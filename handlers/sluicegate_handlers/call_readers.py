@@ -1,0 +1,145 @@
+"""Readers for calls whose arguments are JSON-like, and what they need from the parser."""
+
+import json
+from abc import ABC, abstractmethod
+
+from .events import ARGUMENTS, RECOVERY
+from .family import CallSyntax
+from .grammar import Grammar
+from .json_reader import JsonReader
+from .machine import Machine, Reader
+from .patterns import AHEAD, SPACE, Run, literal, optional
+from .scanner import Rule, Scanner
+
+
+class Caller(Machine, ABC):
+    """The parser, as a call's reader sees it."""
+
+    grammar: Grammar
+
+    def write(self, arguments: str) -> None:
+        if arguments:
+            self.events.append((ARGUMENTS, arguments))
+
+    def recover(self, reason: str) -> None:
+        self.events.append((RECOVERY, reason))
+
+    @abstractmethod
+    def begin_call(self, name: str) -> None: ...
+
+    @abstractmethod
+    def complete_call(self) -> None:
+        """The arguments are whole and valid."""
+
+    @abstractmethod
+    def leave_call(self) -> None: ...
+
+    @abstractmethod
+    def fail_call(self, unread: str = "") -> None:
+        """The text stopped being a call. `unread` is what was consumed of it and not written."""
+
+
+def read_arguments(parser: Caller, syntax: CallSyntax, then: Reader | None = None) -> Reader:
+    """A reader for the arguments of a call that has begun. It goes on to `then`, or leaves the call."""
+
+    def done(valid: bool, unread: str) -> None:
+        if not valid:
+            parser.fail_call(unread)
+            return
+        if reader.repaired and syntax.arguments != "python" and not syntax.quote:
+            parser.recover("repaired_arguments")
+        parser.complete_call()
+        if then:
+            parser.reader = then
+        else:
+            parser.leave_call()
+
+    reader = JsonReader(parser.write, done, syntax.quote)
+    return reader
+
+
+_QUOTE = Run("[\"']")
+_KEY = (_QUOTE, Run("[^\"'\n]", 0, 256, "key"), _QUOTE, *SPACE, *literal(":"), *SPACE, *AHEAD)
+_MEMBERS = Scanner(
+    [
+        Rule("object", (*SPACE, Run("[{,]"), *SPACE, *_KEY, Run(r"\{"))),
+        Rule("value", (*SPACE, Run("[{,]"), *SPACE, *_KEY, Run(r"[^ \t\r\n]"))),
+        Rule("close", (*SPACE, *optional(","), *SPACE, *literal("}"))),
+    ],
+    anchored=True,
+)
+
+
+class ObjectReader(Reader):
+    """Reads a call written as one JSON object, and lifts the name and the arguments out of it."""
+
+    scanner = _MEMBERS
+
+    def __init__(self, parser: Caller, syntax: CallSyntax, doubtful: bool) -> None:
+        self._parser, self._syntax, self._doubtful = parser, syntax, doubtful
+        self._name = ""
+        self._arguments = ""  # kept only if they come before the name, or as a string
+        self._begun = False
+        self._key = ""
+        self._value: list[str] = []
+
+    def marker(self, rule: Rule, text: str) -> None:
+        if rule.tag in ("object", "value"):
+            self._member(self._parser.captures(rule)["key"], is_object=rule.tag == "object")
+        elif self._begun:
+            if rule.tag != "close":
+                self._parser.recover("missing_closer")
+            self._parser.leave_call()
+        elif rule.tag == "close" and self._name:
+            self._deliver("{}")
+            self._parser.leave_call()
+        else:
+            self._parser.fail_call()
+
+    def _member(self, key: str, is_object: bool) -> None:
+        keys, parser = self._syntax.keys, self._parser
+        roles = {"arguments": "arguments", "parameters": "arguments", "id": "", "type": "", keys.id: ""}
+        role = (roles | {keys.name: "name", keys.arguments: "arguments"}).get(key)
+        if role is None and not self._begun and (self._doubtful or is_object):
+            parser.fail_call()  # some other JSON, or arguments under a key that would lose them
+        elif role == "arguments" and is_object and self._name and not self._begun:
+            self._begun = True
+            parser.begin_call(self._name)
+            parser.reader = read_arguments(parser, self._syntax, then=self)
+        else:
+            self._key, self._value = "other" if role is None else role, []
+            parser.reader = JsonReader(self._value.append, self._member_read)
+
+    def _member_read(self, valid: bool, _: str) -> None:
+        self._parser.reader = self
+        if self._begun:
+            if not valid:
+                self._parser.leave_call()
+        elif not valid or not self._keep("".join(self._value)):
+            self._parser.fail_call()
+        elif self._name and self._arguments:
+            self._deliver(self._arguments)
+
+    def _keep(self, value: str) -> bool:
+        """Note a member's value, unless it shows that this is no call."""
+        text = json.loads(value).encode(errors="replace").decode() if value[0] == '"' else None
+        if self._key == "name":
+            self._name = text or ""
+            return bool(text) and (text in self._parser.tools or not self._doubtful)
+        if self._key == "arguments":
+            self._arguments = "{}" if value in ("null", '""') else text or value
+            return _is_object(self._arguments)
+        return self._key != "other"  # a flattened argument would be lost
+
+    def _deliver(self, arguments: str) -> None:
+        self._begun = True
+        self._parser.begin_call(self._name)
+        self._parser.write(self._arguments or arguments)
+        self._parser.complete_call()
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text, parse_constant=int), dict)
+    except (ValueError, RecursionError):
+        return False

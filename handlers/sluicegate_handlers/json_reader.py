@@ -1,0 +1,167 @@
+"""Reads one JSON-like value and writes it forwards as JSON.
+
+Valid JSON passes through as written. What models write in its place is translated on the way: Python's
+quotes, escapes and constants, bare keys, `key=value`, a trailing comma, a raw newline in a string, and
+a family's own string delimiter.
+"""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+
+from .machine import Reader
+from .patterns import SPACE, Run, literal
+from .scanner import Rule, Scanner
+from .schema import CONSTANTS, quote
+
+MAX_DEPTH = 200
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_PYTHON_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "\n": ""}
+_HEX = "[0-9a-fA-F]"
+
+
+@functools.cache
+def _structure(delimiter: str) -> Scanner:
+    return Scanner(
+        [
+            *([Rule("string", literal(delimiter))] if delimiter else []),
+            Rule("string", (Run("[\"']"),)),
+            Rule("open", (Run(r"[{\[(]"),)),
+            Rule("close", (Run(r"[}\])]"),)),
+            Rule("comma", literal(",")),
+            Rule("colon", (Run("[:=]"),)),
+            Rule("space", (SPACE[0]._replace(least=1),)),
+            Rule("word", (Run(r"[\w$@.+/-]", 1, 1024),)),
+        ],
+        anchored=True,
+    )
+
+
+@functools.cache
+def _string(delimiter: str) -> Scanner:
+    rules = [Rule("string_end", literal(delimiter))]
+    if delimiter in "\"'":  # a family's own delimiter quotes raw text
+        backslash = literal("\\")
+        rules += [
+            Rule("escape", (*backslash, Run(r'["\\/bfnrt]'))),
+            Rule("escape", (*backslash, Run("u"), Run(_HEX, 4, 4))),
+            Rule("code_point", (*backslash, Run("x"), Run(_HEX, 2, 2))),
+            Rule("code_point", (*backslash, Run("U"), Run(_HEX, 8, 8))),
+            Rule("python_escape", (*backslash, Run("['av\n]"))),
+        ]
+    return Scanner([*rules, Rule("raw", (Run(r'[\\"\x00-\x1f]'),))])
+
+
+class JsonReader(Reader):
+    """Calls `done(valid, unread)` after the value, or at the first token that cannot belong to it."""
+
+    def __init__(
+        self, write: Callable[[str], None], done: Callable[[bool, str], None], delimiter: str = ""
+    ) -> None:
+        self.scanner = self._structure = _structure(delimiter)
+        self.text = self._write = write  # type: ignore[method-assign, assignment]
+        self.repaired = False
+        self._done = done
+        self._open: list[tuple[str, bool]] = []  # the closer of each container, and whether it is an object
+        self._expected = "value"  # or key, colon, comma
+        self._pending = ""  # a comma, kept until it is known not to be a trailing one
+
+    def marker(self, rule: Rule, text: str) -> None:
+        if rule.tag == "escape":
+            self._write(text)
+        elif not _HANDLERS[rule.tag](self, text):
+            self._done(False, self._pending + text)
+
+    def _emit(self, text: str) -> None:
+        self._write(self._pending + text)
+        self._pending = ""
+
+    def _value_ended(self) -> bool:
+        self._expected = "colon" if self._expected == "key" else "comma"
+        if not self._open:
+            self._done(True, "")
+        return True
+
+    def _on_open(self, bracket: str) -> bool:
+        if self._expected != "value" or len(self._open) == MAX_DEPTH:
+            return False
+        is_object = bracket == "{" or (bracket == "(" and not self._open)
+        self._open.append((_CLOSERS[bracket], is_object))
+        self._expected = "key" if is_object else "value"
+        self._emit("{" if is_object else "[")
+        return True
+
+    def _on_close(self, bracket: str) -> bool:
+        closer, is_object = self._open[-1] if self._open else ("", False)
+        if bracket != closer or self._expected not in ("comma", "key" if is_object else "value"):
+            return False
+        self._open.pop()
+        self.repaired |= bool(self._pending)
+        self._pending, self._expected = "", "value"
+        self._write("}" if is_object else "]")
+        return self._value_ended()
+
+    def _on_comma(self, comma: str) -> bool:
+        if self._expected != "comma":
+            return False
+        self._pending, self._expected = comma, "key" if self._open[-1][1] else "value"
+        return True
+
+    def _on_colon(self, _: str) -> bool:
+        if self._expected != "colon":
+            return False
+        self._write(":")
+        self._expected = "value"
+        return True
+
+    def _on_space(self, space: str) -> bool:
+        if self._pending:
+            self._pending += space
+        else:
+            self._write(space)
+        return True
+
+    def _on_word(self, word: str) -> bool:
+        value = word if _NUMBER.fullmatch(word) else CONSTANTS.get(word.lower())
+        written = {"key": quote(word), "value": value}.get(self._expected)
+        if written is None:
+            return False
+        self.repaired |= written != word
+        self._emit(written)
+        return self._value_ended()
+
+    def _on_string(self, delimiter: str) -> bool:
+        if self._expected not in ("key", "value"):
+            return False
+        self.repaired |= delimiter != '"'
+        self.scanner = _string(delimiter)
+        self._emit('"')
+        return True
+
+    def _on_string_end(self, _: str) -> bool:
+        self.scanner = self._structure
+        self._write('"')
+        return self._value_ended()
+
+    def _on_raw(self, text: str) -> bool:
+        self.repaired = True
+        self._write(quote(text)[1:-1])
+        return True
+
+    def _on_python_escape(self, escape: str) -> bool:
+        return self._on_raw(_PYTHON_ESCAPES[escape[1]])
+
+    def _on_code_point(self, escape: str) -> bool:
+        code = int(escape[2:], 16)
+        return self._on_raw(escape if code > sys.maxunicode or 0xD800 <= code < 0xE000 else chr(code))
+
+    def _on_other(self, _: str) -> bool:
+        return False
+
+
+_HANDLERS: dict[str, Callable[[JsonReader, str], bool]] = {
+    name.removeprefix("_on_"): method for name, method in vars(JsonReader).items() if name.startswith("_on_")
+}

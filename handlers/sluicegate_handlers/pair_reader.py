@@ -1,0 +1,149 @@
+"""Reads arguments that are written as tagged keys and raw values, and writes them forwards as JSON.
+
+A raw value has no quoting, so its closer counts only when what follows it is legal there. Strings
+stream. A value that may have another type waits until it either ends or can only be a string.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .call_readers import Caller
+from .family import CallSyntax
+from .grammar import Grammar
+from .json_reader import MAX_DEPTH
+from .machine import Reader
+from .patterns import AHEAD, SPACE, Pattern, bare, lead, literal, optional, padded, padding
+from .scanner import Rule, Scanner
+from .schema import ANY_TYPE, Schema, may_become, quote, typed
+
+_UNDECIDED = 64  # a value's beginning tells no more after this many characters
+
+
+@dataclass
+class _Container:
+    schema: Schema
+    is_array: bool = False
+    filled: bool = False
+
+
+class PairReader(Reader):
+    def __init__(self, parser: Caller, syntax: CallSyntax, name: str) -> None:
+        assert syntax.pair
+        self._parser, self._syntax, self._pair = parser, syntax, syntax.pair
+        self._schema = Schema(parser.tools.get(name, {}))  # of the value being read
+        self._containers = [_Container(self._schema)]
+        self._types: frozenset[str] = frozenset()
+        self._value: list[str] = []
+        self._enter("between")
+        parser.write("{")
+
+    def _enter(self, state: str) -> None:
+        grammar, key = self._parser.grammar, (self._syntax, state)
+        if key not in grammar.scanners:
+            rules = _rules(grammar, self._syntax, state)
+            grammar.scanners[key] = Scanner(rules, anchored=state not in ("value", "quoted"))
+        self.scanner, self._state = grammar.scanners[key], state
+
+    def text(self, text: str) -> None:
+        if not self.cause:
+            self._parser.write(quote(text)[1:-1])
+            return
+        self._value.append(text)
+        if len(self._value) <= _UNDECIDED and not may_become("".join(self._value), self._types):
+            self.cause = None
+            self._parser.write(quote("".join(self._value))[:-1])
+
+    def marker(self, rule: Rule, text: str) -> None:
+        if rule.tag == "key":
+            self._open_member(**self._parser.captures(rule))
+        elif rule.tag == "quote":
+            self._enter("quoted")
+        elif rule.tag == "value_end":
+            self._close_value()
+            if rule.detail:
+                self._parser.recover(rule.detail)
+        elif self._state == "opened":
+            self._enter("value")
+        elif rule.tag == "container_end":
+            self._parser.write("]" if self._containers.pop().is_array else "}")
+            self._expect_member()
+        elif rule.tag == "call_end":
+            self._parser.write("}")
+            self._parser.complete_call()
+            self._parser.leave_call()
+        else:
+            self._parser.fail_call(text)
+
+    def _open_member(self, key: str, type: str = "") -> None:
+        parser = self._parser
+        if self._state == "opened":  # a key where a value was due, so the value is a container
+            if len(self._containers) == MAX_DEPTH:
+                parser.fail_call()
+                return
+            declared = self._types & {"array", "object"}
+            is_array = declared == {"array"} or (declared != {"object"} and key == self._pair.item)
+            self._containers.append(_Container(self._schema, is_array))
+            parser.write("[" if is_array else "{")
+        container = self._containers[-1]
+        parser.write((", " if container.filled else "") + ("" if container.is_array else quote(key) + ": "))
+        container.filled = True
+        self._schema = container.schema.item() if container.is_array else container.schema.member(key)
+        self._types = self._schema.types()
+        if type:
+            self._types = frozenset() if type == self._pair.string_type else ANY_TYPE | {"string"}
+        self._value, self.cause, self.withheld_from = [], "typed_value", parser.end
+        self._enter("opened" if self._pair.item or self._pair.quote_open else "value")
+
+    def _close_value(self) -> None:
+        self._parser.write(typed("".join(self._value), self._types) if self.cause else '"')
+        self.cause = None
+        self._expect_member()
+
+    def _expect_member(self) -> None:
+        self._enter("nested" if self._containers[1:] else "between")
+
+
+def _rules(grammar: Grammar, syntax: CallSyntax, state: str) -> Iterator[Rule]:
+    pair = syntax.pair
+    assert pair
+    closers = [bare(closer) for closer in pair.close]
+    opens = sorted(pair.open, key=len, reverse=True)
+    keys = [Rule("key", SPACE + bare(opener), padding(opener)[1]) for opener in opens]
+    tails = [SPACE + bare(tail) for tail in syntax.tail]
+    if state == "between":
+        yield from (Rule("call_end", AHEAD + tail) for tail in tails)
+        yield from keys
+    elif state == "nested":
+        yield from (Rule("container_end", SPACE + closer) for closer in closers)
+        yield from keys
+    elif state == "opened":
+        if pair.quote_open:
+            yield Rule("quote", literal(pair.quote_open))
+        if pair.item:
+            yield from (Rule("value", AHEAD + SPACE + closer) for closer in closers)
+            yield from keys
+    else:
+        unquote = literal(pair.quote_close) + SPACE if state == "quoted" else ()
+        followers = [SPACE + bare(lead(opener)) for opener in pair.open] + grammar.endings
+        followers += [tail + after for tail in tails for after in _after_call(grammar, syntax)]
+        for closer in pair.close:
+            for follower in dict.fromkeys(followers):
+                yield Rule("value_end", unquote + padded(closer) + AHEAD + follower)
+        for tail in syntax.tail:  # the last closer was left out, and the reply ends with the call
+            for close in syntax.close or ("",):
+                for ending in grammar.endings:
+                    rest = bare(tail) + SPACE + bare(close) + ending
+                    yield Rule(
+                        "value_end",
+                        optional(padding(pair.close[0])[0]) + AHEAD + rest,
+                        detail="missing_closer",
+                    )
+
+
+def _after_call(grammar: Grammar, syntax: CallSyntax) -> list[Pattern]:
+    """What may follow a call's tail. Where no closer is due, that is anything."""
+    if not syntax.close:
+        return [()]
+    return [
+        SPACE + bare(lead(one)) for one in syntax.close + syntax.head + syntax.open if lead(one)
+    ] + grammar.endings

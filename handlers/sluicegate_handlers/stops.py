@@ -1,0 +1,43 @@
+"""Stopping, which is apart from parsing: a stopped reply keeps its parser's state."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from .patterns import literal
+from .scanner import TEXT, WAIT, Rule, Scanner
+
+
+class StopTokens:
+    """Matches token ids, where a backend's frames carry them."""
+
+    def __init__(self, requested: Iterable[int], end_of_turn: Iterable[int]) -> None:
+        self._requested = frozenset(requested)
+        self.ids = self._requested.union(end_of_turn)
+
+    def stops(self, ids: Sequence[int], in_call: bool) -> bool:
+        """Inside a call, where an end-of-turn marker may be argument text, only the client's own ids stop."""
+        return not (self._requested if in_call else self.ids).isdisjoint(ids)
+
+
+@functools.lru_cache(maxsize=64)
+def _scanner(stops: frozenset[str]) -> Scanner:
+    return Scanner(Rule("stop", literal(stop)) for stop in sorted(stops, key=len))
+
+
+class StopStrings:
+    """Matches a client's stop strings in the answer, withholding what could still become one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._scanner = _scanner(frozenset(stops))
+        self.tail = ""
+        self.matched: str | None = None
+
+    def feed(self, text: str, final: bool = False) -> str:
+        """The text that is known to come before any stop string."""
+        text, self.tail = self.tail + text, ""
+        rule, start, end = self._scanner.find(text, 0, final, ())
+        if rule is WAIT:
+            self.tail = text[start:]
+        elif rule is not TEXT:
+            self.matched = text[start:end]
+        return text[:start]
