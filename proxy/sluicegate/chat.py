@@ -1,0 +1,70 @@
+"""The neutral request that every client protocol turns into, and how a reply to it ends."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from sluicegate_handlers.events import FinishReason
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Chat:
+    """A message has `role` and `content` (text), and may have `name`, `reasoning_content`, `tool_calls`
+    (see `past_call`) and `tool_call_id`. Tools are in OpenAI's chat form, as templates expect them.
+    """
+
+    messages: list[Json]
+    model: str | None = None
+    tools: list[Json] = field(default_factory=list)
+    callable_tools: list[str] | None = None  # None allows all; with none, call markup is text
+    must_call: bool = False
+    parallel_calls: bool = True
+    answer_schema: Json | None = None
+
+    thinking: bool | None = None
+    effort: str | None = None  # never "none", which turns thinking off instead
+    thinking_budget: int | None = None
+    include_reasoning: bool = True
+    variables: Json = field(default_factory=dict)  # for the template
+    prefill: bool = False  # the last message is the beginning of the reply
+    add_generation_prompt: bool = True
+
+    n: int = 1
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    sampling: Json = field(default_factory=dict)  # by OpenAI's and vLLM's names; only what the client set
+
+    def schemas(self) -> dict[str, Json]:
+        """The parameters of each tool that the model may call."""
+        if self.callable_tools == []:
+            return {}
+        return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
+
+
+def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """Arguments become a mapping, unless they are not a JSON object, as after a cut reply."""
+    if isinstance(arguments, str):
+        try:
+            parsed = from_json(arguments.strip() or "{}")
+        except ValueError:
+            parsed = None
+        arguments = parsed if isinstance(parsed, dict) else arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt: int = 0
+    cached: int = 0  # of the prompt
+    completion: int = 0
+    reasoning: int = 0  # of the completion
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    reason: FinishReason
+    stop_string: str | None = None  # the client's, if one ended the reply

@@ -1,0 +1,46 @@
+"""Failures, in terms that every client protocol can report.
+
+ApiError            has an HTTP status, and a message for the client
+└── BackendError    the backend's fault, so another replica may do better
+SetupError          the operator's to fix; shown as one line
+"""
+
+import logging
+
+log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None):
+        super().__init__(message)
+        self.message, self.status, self.code, self.param = message, status, code, param
+        self.withheld_text = ""  # what the model wrote and the client never got
+
+
+class BackendError(ApiError):
+    def __init__(self, message: str, code: str = "backend_error", status: int = 502) -> None:
+        super().__init__(message, status=status, code=code)
+
+
+class SetupError(Exception):
+    pass
+
+
+CONTEXT_OVERFLOW = "context_length_exceeded"
+
+
+def reportable(error: Exception) -> ApiError:
+    """Even a fault of the proxy's own must reach the client as an error."""
+    if isinstance(error, ApiError):
+        return error
+    log.error("internal error", exc_info=error)
+    return ApiError("the proxy failed; its log has the cause", status=500, code="internal_error")
+
+
+def refusal(param: str, why: str) -> ApiError:
+    """For a field that is well formed, but that cannot be honoured."""
+    return ApiError(f"{param}: {why}", code="unsupported_parameter", param=param)
+
+
+def invalid(param: str, why: str) -> ApiError:
+    return ApiError(f"{param}: {why}", code="invalid_value", param=param)

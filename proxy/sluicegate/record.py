@@ -1,0 +1,85 @@
+"""What is known of one request while it is served, and the line that is logged of it."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from .chat import Json, Usage
+from .errors import ApiError
+
+_FORWARDED = ("X-Request-Id", "traceparent", "tracestate")
+_PRINTABLE = re.compile(r"[\x20-\x7e]{1,512}")
+
+
+class Record:
+    """It never holds a prompt, a reply or a key."""
+
+    def __init__(self, api: str, headers: Mapping[str, str]) -> None:
+        self.api = api
+        self.arrived = monotonic()
+        self.headers = {  # the only ones that reach a backend
+            name: value for name in _FORWARDED if (value := headers.get(name)) and _PRINTABLE.fullmatch(value)
+        }
+        self.id = self.headers.setdefault("X-Request-Id", secrets.token_hex(12))
+        self.streams = 0  # how many of the streams in flight are its own
+        self.model = self.backend = ""
+        self.finish_reason = "relayed"
+        self.status: int | None = None  # none if the client left
+        self.error: ApiError | None = None
+        self.hold_seconds = 0.0
+        self.usage = Usage()
+        self.continuations: list[int] = []  # the cached tokens of each
+        self._deadline: asyncio.Timeout | None = None
+        self._is_cut_off = False
+
+    @asynccontextmanager
+    async def until_shutdown(self) -> AsyncIterator[None]:
+        """Work in here ends with an error when `cut_off` is called."""
+        try:
+            async with asyncio.timeout(0 if self._is_cut_off else None) as self._deadline:
+                yield
+        except TimeoutError:
+            raise ApiError("the proxy is shutting down", status=503, code="shutting_down") from None
+        finally:
+            self._deadline = None
+
+    def cut_off(self) -> None:
+        self._is_cut_off = True
+        if self._deadline:
+            self._deadline.reschedule(0)
+
+    @property
+    def outcome(self) -> str:
+        if self.error:
+            return (
+                "overloaded"
+                if self.error.status == 429
+                else "rejected"
+                if self.error.status < 500
+                else "error"
+            )
+        return self.finish_reason if self.status else "cancelled"
+
+    def fields(self, seconds: float) -> Json:
+        usage = self.usage
+        fields: Json = {
+            "id": self.id,
+            "api": self.api,
+            "model": self.model,
+            "backend": self.backend,
+            "status": self.status,
+            "outcome": self.outcome,
+            "seconds": round(seconds, 4),
+            "hold_seconds": round(self.hold_seconds, 4),
+            "prompt_tokens": usage.prompt,
+            "cached_tokens": usage.cached,
+            "completion_tokens": usage.completion,
+        }
+        if self.error:  # its message may quote the request
+            fields["error"] = self.error.code or "invalid_request"
+        if self.continuations:
+            fields["continuations_cached_tokens"] = self.continuations
+        return fields
