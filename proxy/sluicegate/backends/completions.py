@@ -1,0 +1,177 @@
+"""OpenAI-style `/v1/completions`: vLLM, SGLang, and any other server that streams raw text there."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import orjson
+
+from ..chat import Json
+from ..errors import ApiError, BackendError, SetupError
+from ..prompt import tokenizer_files
+from .base import Backend, Completion, Identity, Markers, failure, frame_failure, grammar_of, regex_of
+from .stream import Stream
+from .token_ids import Decoder, IdCodec
+
+_UNKNOWN_CONTEXT = 32768
+_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+)
+
+
+class Completions(Backend):
+    """Servers ignore the fields that they do not know, so a generic one gets every server's spelling."""
+
+    kind = "openai"
+    path = "/v1/completions"
+    health_path: ClassVar[str | None] = None
+    sampling_names: ClassVar[Mapping[str, str]] = {name: name for name in (*_FIELDS, "repetition_penalty")}
+    _codec: IdCodec | None = None
+
+    async def identify(self) -> Identity:
+        if self.health_path:
+            await self.fetch(self.health_path)
+        models = (await self.fetch("/v1/models"))["data"]
+        model = next((one for one in models if self.wanted_model in (None, one["id"])), None)
+        if not model:
+            raise SetupError(f"the backend does not list the model {self.wanted_model or ''}".strip())
+        context = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
+        return Identity(model["id"], context, model.get("root") or model["id"])
+
+    async def prepare(self, identity: Identity, markers: Markers) -> None:
+        """One tiny completion shows whether the backend adds a BOS, and whether it deals in text at all."""
+        await super().prepare(identity, markers)
+        self._ending_tokens = sorted(self.control - (markers.shown - markers.ends), key=len, reverse=True)
+        self._codec, self.adds_bos = None, False
+        probe = await self.body(Completion("a", {"temperature": 0}), 4) | {"return_token_ids": True}
+        reply = await self.endpoint.fetch(self.path, probe, timeout=120)
+        if reply.status != 200 and b"tokenizer" not in reply.body.lower():
+            raise failure(reply.status, reply.json())
+        frames = [
+            orjson.loads(line[5:])
+            for line in reply.body.split(b"\n")
+            if line.startswith(b"data:") and b"{" in line
+        ]
+        choices = [choice for frame in frames for choice in frame.get("choices") or ()]
+        has_ids_only = any(one.get("token_ids") for one in choices[:-1]) and not any(
+            one.get("text") for one in choices
+        )
+        if reply.status != 200 or has_ids_only:
+            self._codec = await asyncio.to_thread(IdCodec, markers.files)
+        elif not choices:
+            raise BackendError("the backend did not stream a completion", "backend_protocol")
+        else:
+            self.adds_bos = any((frame.get("usage") or {}).get("prompt_tokens", 0) > 1 for frame in frames)
+
+    async def _prompt(self, prompt: str) -> str | list[int]:
+        return await asyncio.to_thread(self._codec.encode, prompt) if self._codec else self.text(prompt)
+
+    async def count(self, prompt: str) -> int:
+        sent = await self._prompt(prompt)
+        if isinstance(sent, list):
+            return len(sent)
+        body = {"model": self.identity.model, "prompt": sent, "add_special_tokens": self.adds_bos}
+        if self.kind == "openai":
+            body |= {"content": sent, "add_special": True}
+        return len((await self.fetch("/tokenize", body))["tokens"])
+
+    async def body(self, completion: Completion, limit: int | None) -> Json:
+        body: Json = self.sampling(completion) | {
+            "model": self.identity.model,
+            "prompt": await self._prompt(completion.prompt),
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            "max_tokens": limit
+            or (self.identity.context or _UNKNOWN_CONTEXT) - 1,  # left out, it would be 16
+            "add_special_tokens": False,
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+        if body.get("top_p") == 0:
+            body |= {"top_p": 1, "temperature": 0}
+        if body.get("top_k", 1) <= 0:
+            body["top_k"] = -1
+        if completion.stop_token_ids or self._codec:
+            body |= {"return_token_ids": True, "stop_token_ids": completion.stop_token_ids}
+        else:  # the token that ends the turn may also close a call
+            body |= {"include_stop_str_in_output": True, "no_stop_trim": True}
+        return body | self._dialect(completion)
+
+    def _dialect(self, completion: Completion) -> Json:
+        fields: Json = {"preserved_tokens": sorted(self.markers.shown)}
+        if "repetition_penalty" in completion.sampling:
+            fields["repeat_penalty"] = completion.sampling["repetition_penalty"]
+        if completion.schema is not None:
+            described = {"type": "json_schema", "json_schema": {"name": "reply", "schema": completion.schema}}
+            fields |= {"json_schema": completion.schema, "response_format": described}
+        elif completion.choices:
+            fields["grammar"] = grammar_of(completion.choices)
+        return fields
+
+    def reader(self) -> Callable[[Any, Stream], None]:
+        return functools.partial(self.read, decode=self._codec.decoder()) if self._codec else self.read
+
+    def read(self, frame: Any, stream: Stream, decode: Decoder | None = None) -> None:
+        if "error" in frame:
+            raise frame_failure(frame)
+        choice: Json = frame["choices"][0] if frame["choices"] else {"text": ""}
+        ids: Sequence[int] = choice.get("token_ids") or ()
+        text = decode(ids) if decode else choice["text"]
+        count = len(ids) or int(bool(text))
+        if usage := frame.get("usage"):
+            count = usage["completion_tokens"] - stream.produced
+            stream.prompt_tokens = usage["prompt_tokens"]
+            if details := usage.get("prompt_tokens_details"):
+                stream.cached_tokens = details.get("cached_tokens") or 0
+        stream.produced += count
+        if reason := choice.get("finish_reason"):
+            text = self._finish(reason, text, stream)
+        stream.on_token(text, ids, count)
+
+    def _finish(self, reason: str, text: str, stream: Stream) -> str:
+        if reason not in ("stop", "length", "repetition"):
+            raise BackendError(f"the backend gave up on the reply ({str(reason)[:40]})")
+        stream.end(cut=reason != "stop")
+        ending = next((token for token in self._ending_tokens if text.endswith(token)), "")
+        return text.removesuffix(ending) if reason == "stop" else text
+
+
+class Vllm(Completions):
+    kind = "vllm"
+    health_path = "/health"
+
+    async def own_files(self) -> tokenizer_files.TokenizerFiles | None:
+        try:
+            return tokenizer_files.from_config("the backend", await self.fetch("/tokenizer_info"))
+        except ApiError:  # it is there only with --enable-tokenizer-info-endpoint
+            return None
+
+    def _dialect(self, completion: Completion) -> Json:
+        if completion.schema is not None:
+            return {"structured_outputs": {"json": completion.schema}}
+        return {"structured_outputs": {"choice": completion.choices}} if completion.choices else {}
+
+
+class Sglang(Completions):
+    kind = "sglang"
+    health_path = None  # its /health generates a token, and takes a second
+
+    async def identify(self) -> Identity:
+        identity = await super().identify()
+        if (await self.endpoint.fetch("/ready")).status == 503:
+            raise failure(503, None)
+        info = (await self.endpoint.fetch("/model_info")).json() or {}
+        return Identity(identity.model, identity.context, info.get("tokenizer_path") or identity.hub_id)
+
+    def _dialect(self, completion: Completion) -> Json:
+        if completion.schema is not None:
+            return {"json_schema": orjson.dumps(completion.schema).decode()}
+        return {"regex": regex_of(completion.choices)} if completion.choices else {}

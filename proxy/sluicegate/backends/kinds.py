@@ -1,0 +1,41 @@
+"""Tells which kind of backend answers at an address."""
+
+from ..errors import BackendError, SetupError
+from .base import Backend, failure
+from .completions import Completions, Sglang, Vllm
+from .http import Endpoint
+from .llamacpp import LlamaCpp
+from .tgi import Tgi
+
+ADAPTERS: dict[str, type[Backend]] = {one.kind: one for one in (LlamaCpp, Tgi, Vllm, Sglang, Completions)}
+
+# A path, and a key that only this kind of server has in its reply.
+_SIGNS = (
+    ("/props", "default_generation_settings", "llamacpp"),
+    ("/info", "max_total_tokens", "tgi"),
+    ("/model_info", "model_path", "sglang"),
+    ("/api/tags", "models", "ollama"),
+    ("/version", "version", "vllm"),
+    ("/v1/models", "data", "openai"),
+)
+
+
+async def detect_kind(endpoint: Endpoint) -> str:
+    for path, key, kind in _SIGNS:
+        reply = await endpoint.fetch(path)
+        if reply.status in (401, 403, 429) or reply.status >= 502:  # it may be any kind, once it answers
+            raise failure(reply.status, reply.json())
+        if reply.status == 200 and isinstance(body := reply.json(), dict) and key in body:
+            if kind == "ollama":
+                raise SetupError(
+                    "Ollama drops control tokens from its raw stream, so thoughts and calls would be lost"
+                )
+            if kind == "openai" and reply.headers.get(b"server", b"").startswith(b"BaseHTTP/"):
+                raise SetupError(
+                    "this looks like mlx-lm, which removes thoughts and calls from /v1/completions; "
+                    "if it is another server, set backend_kind to openai"
+                )
+            return kind
+    raise BackendError(
+        "it answers, but not as llama.cpp, TGI or an OpenAI-style server does", "backend_protocol"
+    )

@@ -1,0 +1,75 @@
+"""Reads one streamed completion: server-sent events in, tokens out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from orjson import loads
+
+from ..errors import BackendError
+from ..settings import Settings
+from .http import Exchange
+
+_LAST_FRAMES_SECONDS = 2  # after the end, only usage and the end of the body are due
+
+
+OnToken = Callable[[str, Sequence[int], int], None]
+"""Takes a frame's text, its token ids if the backend gives them, and how many tokens it stands for."""
+
+
+class Stream(Exchange):
+    """An adapter's `read(frame, stream)` calls `on_token`, and fills in the counts and the end."""
+
+    def __init__(self, on_token: OnToken, after_read: Callable[[Exchange], None], settings: Settings) -> None:
+        super().__init__(settings.first_token_timeout)
+        self.on_token = on_token
+        self.read: Callable[[Any, Stream], None]
+        self.limit: int | None = None  # the most tokens that were asked for
+        self.produced = 0
+        self.prompt_tokens: int | None = None
+        self.cached_tokens = 0
+        self.ended = False  # the backend has said that the completion is whole
+        self.cut = False  # by a token limit
+        self._after_read = after_read
+        self._settings = settings
+        self._begun = False
+        self._rest = bytearray()
+
+    def end(self, cut: bool) -> None:
+        self.ended, self.cut = True, cut
+        self.expect_within(_LAST_FRAMES_SECONDS)
+
+    def receive(self, data: bytes) -> None:
+        if self.status != 200:
+            super().receive(data)
+            return
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if self._rest and lines:
+            lines[0] = bytes(self._rest + lines[0])
+            self._rest.clear()
+        if rest:
+            self._rest += rest
+        limit = self._settings.max_frame_bytes
+        for line in lines:
+            if len(line) > limit:
+                raise self._oversized()
+            if line.startswith(b"data:"):
+                try:
+                    self.read(loads(line[5:]), self)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    if line[5:].strip() != b"[DONE]":
+                        raise BackendError(
+                            "the backend sent a malformed frame", "backend_protocol"
+                        ) from error
+                self.alive_at = self.now()
+        if len(self._rest) > limit:
+            raise self._oversized()
+        if not self._begun and self.produced and not self.ended:
+            self._begun = True
+            self.expect_within(self._settings.idle_timeout)
+        self._after_read(self)
+
+    def _oversized(self) -> BackendError:
+        return BackendError(
+            f"a backend frame is over {self._settings.max_frame_bytes} bytes", "backend_protocol"
+        )
