@@ -1,0 +1,43 @@
+"""One request on its way through the proxy."""
+
+from dataclasses import dataclass
+
+from .backends.pool import Pool
+from .backends.replica import Replica
+from .chat import Chat
+from .errors import BackendError
+from .metrics import ModelMetrics
+from .model import Model
+from .prompt.builder import Prompt
+from .record import Record
+from .settings import Settings
+
+
+@dataclass(slots=True)
+class Job:
+    """What the choices of one chat request share."""
+
+    chat: Chat
+    model: Model
+    prompt: Prompt
+    replicas: list[Replica]  # in the order in which to try them
+    pool: Pool
+    settings: Settings
+    metrics: ModelMetrics
+    record: Record
+
+
+async def prepare(chat: Chat, size: int, pool: Pool, record: Record) -> tuple[list[Replica], Prompt]:
+    """Route a chat and build its prompt. The first replica is the one that the prompt was built with."""
+    order = pool.route(chat.model, chat.messages)
+    replica, tried = order[0], []
+    while True:
+        record.model = replica.model_name
+        replica.backend.check(chat.sampling)
+        try:
+            with replica.busy():
+                prompt = await replica.model.prompt(chat, replica.backend, size)
+            return [replica, *order], prompt
+        except BackendError as error:
+            tried.append(replica)
+            replica = pool.replace(replica, error, order, tried)
