@@ -1,0 +1,246 @@
+"""OpenAI's Chat Completions request, with the extensions that vLLM and llama.cpp users expect."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, ValidationError
+
+from ..chat import Chat, Json, past_call
+from ..errors import invalid, refusal
+from .protocol import MAX_CHOICES, Echo, Fields, TokenCount, ToolName
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+class _Part(Echo):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _PastFunction(Echo):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _PastCall(Echo):
+    id: str | None = None
+    function: _PastFunction
+
+
+class _Message(Echo):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_PastCall] | None = None
+    tool_call_id: str | None = None
+    audio: Any = None
+    function_call: Any = None
+
+
+class _Function(Echo):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Name(Echo):
+    name: str
+
+
+class _NamedTool(Echo):
+    function: _Name
+
+
+class _AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[_NamedTool]
+
+
+class _ToolChoice(Fields):
+    type: Literal["function", "allowed_tools"]
+    function: _Name | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _NamedSchema(Echo):
+    schema_: Json = Field({}, alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class _StreamOptions(Fields):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class _Sampling(Fields):
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    logit_bias: (
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = None
+
+
+# Fields that are accepted only with a value that asks for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "modalities": (["text"],),
+    "store": (False,),
+    "verbosity": ("medium",),
+    "audio": (),
+    "prediction": (),
+    "web_search_options": (),
+    "functions": ([],),
+    "function_call": (),
+}
+# Hints, which change nothing in a reply.
+_HINTS = frozenset(
+    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+)
+
+
+class ChatRequest(_Sampling, extra="allow"):
+    messages: list[_Message]
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=128)] | None = None
+    tools: list[Json] | None = None  # kept as they came, since templates write them out
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: _ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: NonNegativeInt | None = None
+    include_reasoning: bool | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def chat(self) -> Chat:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and name not in _HINTS and value not in _UNSUPPORTED.get(name, ()):
+                raise refusal(name, "this field is not supported")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("add_generation_prompt", "cannot be true along with continue_final_message")
+        variables = self.chat_template_kwargs or {}
+        chat = Chat(
+            [_message(position, message) for position, message in enumerate(self.messages)],
+            self.model,
+            [_tool(position, tool) for position, tool in enumerate(self.tools or ())],
+            parallel_calls=self.parallel_tool_calls is not False,
+            answer_schema=self._answer_schema(),
+            thinking=False if self.reasoning_effort == "none" else thinking_switch(variables),
+            effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
+            thinking_budget=self.thinking_token_budget,
+            include_reasoning=self.include_reasoning is not False,
+            variables=variables,
+            prefill=bool(self.continue_final_message),
+            add_generation_prompt=bool(self.continue_final_message)
+            or self.add_generation_prompt is not False,
+            n=self.n or 1,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            stop_token_ids=self.stop_token_ids or [],
+            sampling={
+                name: value for name in _Sampling.model_fields if (value := getattr(self, name)) is not None
+            },
+        )
+        self._choose_tools(chat)
+        return chat
+
+    def _answer_schema(self) -> Json | None:
+        format = self.response_format
+        if not format or format.type == "text":
+            return None
+        if format.type == "json_object":
+            return {"type": "object"}
+        if not format.json_schema:
+            raise invalid("response_format.json_schema", "is required for this type")
+        return format.json_schema.schema_
+
+    def _choose_tools(self, chat: Chat) -> None:
+        match self.tool_choice:
+            case "none":
+                chat.callable_tools = []
+            case "required":
+                chat.must_call = True
+            case _ToolChoice(type="function", function=_Name(name=name)):
+                chat.callable_tools, chat.must_call, chat.parallel_calls = [name], True, False
+            case _ToolChoice(type="allowed_tools", allowed_tools=_AllowedTools(mode=mode, tools=tools)):
+                chat.callable_tools, chat.must_call = (
+                    [tool.function.name for tool in tools],
+                    mode == "required",
+                )
+            case _ToolChoice(type=kind):
+                raise invalid(f"tool_choice.{kind}", "is required for this type")
+
+
+def thinking_switch(variables: Json) -> bool | None:
+    for name in ("enable_thinking", "thinking"):
+        if isinstance(switch := variables.get(name), bool):
+            return switch
+        if switch is not None:
+            raise invalid(f"chat_template_kwargs.{name}", "should be true or false")
+    return None
+
+
+def _message(position: int, message: _Message) -> Json:
+    content = message.content or ""
+    if not isinstance(content, str):
+        for number, part in enumerate(content):
+            if part.text is None and part.refusal is None:
+                raise refusal(
+                    f"messages.{position}.content.{number}", f"only text is supported, not {part.type[:40]}"
+                )
+        content = "\n".join(part.text or part.refusal or "" for part in content)
+    if message.audio or message.function_call:
+        raise refusal(
+            f"messages.{position}.{'audio' if message.audio else 'function_call'}",
+            "this field is not supported",
+        )
+    neutral: Json = {"role": message.role, "content": content}
+    if message.name:
+        neutral["name"] = message.name
+    if reasoning := message.reasoning_content or message.reasoning:
+        neutral["reasoning_content"] = reasoning
+    if message.tool_call_id:
+        neutral["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        neutral["tool_calls"] = [
+            past_call(
+                call.id or f"call_{position}_{number}", call.function.name, call.function.arguments or {}
+            )
+            for number, call in enumerate(message.tool_calls)
+        ]
+    return neutral
+
+
+def _tool(position: int, tool: Json) -> Json:
+    if tool.get("type") != "function":
+        raise refusal(f"tools.{position}.type", "only function tools are supported")
+    try:
+        _Function.model_validate(tool.get("function"))
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        problem = mistake["msg"] if mistake["loc"] else "should be an object"
+        raise invalid(".".join(map(str, ("tools", position, "function", *mistake["loc"]))), problem) from None
+    return tool

@@ -1,0 +1,82 @@
+"""Relays the backend's own routes that the operator has allowed, for clients that need no parsing."""
+
+import orjson
+from aiohttp import web
+
+from ..backends.base import failure
+from ..backends.http import Exchange
+from ..backends.pool import Pool
+from ..backends.replica import Replica
+from ..errors import ApiError, BackendError
+from ..model import compute
+from ..record import Record
+from ..settings import Settings
+from ..wire import Wire
+
+_ANOTHER_MAY_DO_BETTER = (401, 403, 429, 502, 503, 504)
+
+
+class _Relay(Exchange):
+    def __init__(self, wire: Wire, settings: Settings, record: Record) -> None:
+        super().__init__(settings.first_token_timeout)
+        self._wire, self._settings, self._record = wire, settings, record
+
+    def receive(self, data: bytes) -> None:
+        if self.status in _ANOTHER_MAY_DO_BETTER:
+            super().receive(data)
+            return
+        self.begin()
+        self.alive_at = self.now()
+        self._wire.add(data)
+        self._wire.flush(self)
+
+    def begin(self) -> None:
+        if not self._wire.response:
+            kind = self.headers.get(b"content-type", b"application/json").decode("ascii", "replace")
+            headers = {"Content-Type": kind, "X-Request-Id": self._record.id, "X-Accel-Buffering": "no"}
+            self._wire.open(web.StreamResponse(status=self.status, headers=headers))
+            self.expect_within(self._settings.idle_timeout)
+
+
+async def relay(
+    request: web.Request, body: bytes, pool: Pool, settings: Settings, record: Record
+) -> web.StreamResponse:
+    try:
+        fields = await compute(len(body), orjson.loads, body)
+        name = fields.get("model")
+    except (ValueError, AttributeError):
+        raise ApiError("the body is not a JSON object", code="invalid_json") from None
+    order = pool.route(name if isinstance(name, str) else None)
+    wire = Wire(request, settings)
+
+    async def attempt(replica: Replica) -> None:
+        record.model, record.backend = replica.model_name, replica.endpoint.name
+        # An alias means nothing to the backend.
+        sent = body if name == replica.model_name else orjson.dumps(fields | {"model": replica.model_name})
+        exchange = _Relay(wire, settings, record)
+        with replica.busy():
+            await replica.endpoint.send(request.path, sent, exchange, record.headers)
+        if exchange.status in _ANOTHER_MAY_DO_BETTER:
+            raise failure(exchange.status, exchange.json())
+        exchange.begin()
+
+    async def attempts() -> None:
+        replica, tried = order[0], []
+        async with record.until_shutdown():
+            while True:
+                try:
+                    return await attempt(replica)
+                except BackendError as error:
+                    tried.append(replica)
+                    replica = pool.replace(replica, error, order, tried)
+                    if wire.response:
+                        raise
+
+    try:
+        await wire.serve(attempts())
+    except ApiError as error:
+        if not wire.response:
+            raise
+        record.error = error
+        wire.abort()
+    return await wire.close()

@@ -1,0 +1,144 @@
+"""Runs a request's generations, and gets their events to the client, streamed or whole."""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+import orjson
+from aiohttp import web
+
+from sluicegate_handlers.events import Event, Kind, fold
+
+from .api.protocol import Reply
+from .backends.http import Exchange
+from .chat import Ending, Json, Usage
+from .contract import Contract
+from .errors import ApiError, reportable
+from .generation import Generation
+from .job import Job
+from .output import Write
+from .steering import Steering
+from .wire import Wire
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=orjson.dumps(body), status=status, headers=headers, content_type="application/json"
+    )
+
+
+class _Delivery(ABC):
+    def __init__(self, job: Job, reply: Reply, contract: Contract | None) -> None:
+        self._job, self._reply, self._contract = job, reply, contract
+        self._headers = {"X-Request-Id": job.record.id, **reply.headers}
+
+    @abstractmethod
+    def start(self, usage: Usage) -> None: ...
+
+    @abstractmethod
+    def writer(self, choice: int) -> Write: ...
+
+    @abstractmethod
+    def flush(self, source: Exchange | None) -> None: ...
+
+    @abstractmethod
+    def _end_choice(self, choice: int, ending: Ending) -> None: ...
+
+    async def _generate(self) -> None:
+        """Generate every choice. The first failure ends them all."""
+        job = self._job
+        generations = [Generation(job, index, self) for index in range(job.chat.n)]
+        tasks = [asyncio.create_task(self._run(*numbered)) for numbered in enumerate(generations)]
+        outcome = "cancelled"
+        try:
+            async with job.record.until_shutdown():
+                await asyncio.gather(*tasks)
+        except Exception as cause:
+            outcome, error = "error", reportable(cause)
+            error.withheld_text = "\n\n".join(filter(None, (one.withheld() for one in generations)))
+            raise error from None
+        finally:
+            for task, generation in zip(tasks, generations, strict=True):
+                task.cancel()
+                generation.close(outcome)
+            self._add_up([generation.usage for generation in generations])
+
+    async def _run(self, choice: int, generation: Generation) -> None:
+        ending = await (Steering(generation, self._contract).run() if self._contract else generation.run())
+        self._job.record.finish_reason = ending.reason
+        self._end_choice(choice, ending)
+
+    def _add_up(self, usages: list[Usage]) -> None:
+        total, tokens = self._job.record.usage, self._job.metrics.tokens
+        total.prompt, total.cached = usages[0].prompt, usages[0].cached
+        total.completion = sum(usage.completion for usage in usages)
+        total.reasoning = sum(min(usage.reasoning, usage.completion) for usage in usages)
+        tokens["prompt"].inc(total.prompt)
+        tokens["cached"].inc(total.cached)
+        tokens["reasoning"].inc(total.reasoning)
+        tokens["answer"].inc(total.completion - total.reasoning)
+
+
+class Whole(_Delivery):
+    """A whole reply is a fold over the events of the streamed one, so the two cannot differ."""
+
+    async def deliver(self, request: web.Request) -> web.StreamResponse:
+        self._events: list[list[Event]] = [[] for _ in range(self._job.chat.n)]
+        self._endings: dict[int, Ending] = {}
+        await self._generate()
+        choices = [(fold(events), self._endings[choice]) for choice, events in enumerate(self._events)]
+        return json_response(self._reply.whole(choices, self._job.record.usage), headers=self._headers)
+
+    def start(self, usage: Usage) -> None:
+        """Nothing is sent before the end."""
+
+    def writer(self, choice: int) -> Write:
+        keep = self._events[choice].append
+        return lambda kind, text: keep((kind, text))
+
+    def flush(self, source: Exchange | None) -> None:
+        """Nothing is sent before the end."""
+
+    def _end_choice(self, choice: int, ending: Ending) -> None:
+        self._endings[choice] = ending
+
+
+class Streamed(_Delivery):
+    async def deliver(self, request: web.Request) -> web.StreamResponse:
+        reply, record = self._reply, self._job.record
+        self._wire = wire = Wire(request, self._job.settings, reply.keep_alive)
+        try:
+            await wire.serve(self._generate())
+            wire.add(reply.end(record.usage))
+        except ApiError as error:
+            if not wire.response:
+                raise
+            record.error = error
+            wire.add(reply.fail(error))
+        return await wire.close()
+
+    def start(self, usage: Usage) -> None:
+        if not self._wire.response:
+            self._wire.open(web.StreamResponse(headers=_STREAM_HEADERS | self._headers))
+            self._wire.add(self._reply.begin(usage))
+
+    def writer(self, choice: int) -> Write:
+        encode, add = self._reply.encoder(choice), self._wire.add
+
+        def write(kind: Kind, text: str) -> None:
+            add(encode(kind, text))
+
+        return write
+
+    def flush(self, source: Exchange | None) -> None:
+        self._wire.flush(source)
+
+    def _end_choice(self, choice: int, ending: Ending) -> None:
+        self._wire.add(self._reply.end_choice(choice, ending))
+        if self._job.chat.n > 1:
+            self._wire.flush(None)

@@ -1,0 +1,222 @@
+"""The HTTP service: its routes, who is let in, and the account that is kept of each request."""
+
+import asyncio
+import functools
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from .api import passthrough
+from .api.chat_completions import ChatCompletions
+from .api.protocol import Reply, check
+from .backends.pool import Pool
+from .chat import Json
+from .contract import Contract
+from .delivery import Streamed, Whole, json_response
+from .errors import ApiError, reportable
+from .job import Job, prepare
+from .metrics import Metrics, ModelMetrics
+from .model import compute
+from .record import Record
+from .settings import Settings
+
+log = logging.getLogger(__name__)
+
+PROTOCOLS: dict[str, type[Reply]] = {"/v1/chat/completions": ChatCompletions}
+
+Work = Callable[[web.Request, bytes, Record], Awaitable[web.StreamResponse]]
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        self.pool = Pool(settings, self.metrics)
+        self._keys = [key.encode() for key in settings.client_keys()]
+        self._active: set[Record] = set()
+        self._streams = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._is_draining = False
+        self._started = int(time.time())
+        self._model_metrics = functools.cache(functools.partial(ModelMetrics, self.metrics))
+        self.metrics.requests_in_flight.set_function(lambda: len(self._active))
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=self.settings.max_body_bytes)
+        for path, protocol in PROTOCOLS.items():
+            app.router.add_post(
+                path, self._handler(protocol.api, protocol, functools.partial(self._chat, protocol))
+            )
+        for path in self.settings.passthrough:
+            if path not in PROTOCOLS:
+                app.router.add_post(path, self._handler("passthrough", ChatCompletions, self._relay))
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/livez", self._livez)
+        app.router.add_get("/idle", self._when_idle)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_route("*", "/{path:.*}", self._unknown)
+        app.cleanup_ctx.append(self._keep_pool)
+        return app
+
+    async def _keep_pool(self, _: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(self.pool.run())
+        yield
+        task.cancel()
+        await asyncio.wait([task])
+
+    async def drain(self) -> None:
+        """Take no more requests, give replies the grace period, and end the rest with an error."""
+        self._is_draining = True
+        for patience in (self.settings.shutdown_grace, 2):
+            try:
+                async with asyncio.timeout(patience):
+                    await self._idle.wait()
+            except TimeoutError:
+                for record in self._active:
+                    record.cut_off()
+
+    def _handler(self, api: str, protocol: type[Reply], work: Work) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            record = Record(api, request.headers)
+            self._active.add(record)
+            self._idle.clear()
+            try:
+                self._authorize(request)
+                self._admit(record, 1)
+                response = await work(request, await self._read(request), record)
+            except ConnectionError:
+                return web.Response(status=499)  # nobody is there to see it
+            except Exception as error:
+                record.error = reportable(error)
+                response = _error_response(protocol, record.error, record.id)
+                record.status = response.status
+            else:
+                record.status = response.status
+            finally:
+                self._account(record)
+            return response
+
+        return handle
+
+    def _authorize(self, request: web.Request) -> None:
+        if not self._keys:
+            return
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        if not any(
+            hmac.compare_digest(one.encode(errors="replace"), key) for one in offered for key in self._keys
+        ):
+            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+    def _admit(self, record: Record, streams: int) -> None:
+        if self._is_draining and not record.streams:
+            raise ApiError("the proxy is shutting down", status=503, code="shutting_down")
+        if self._streams - record.streams + streams > self.settings.max_streams:
+            raise ApiError(
+                f"the limit is {self.settings.max_streams} replies in flight",
+                status=429,
+                code="too_many_streams",
+            )
+        self._streams += streams - record.streams
+        record.streams = streams
+
+    async def _read(self, request: web.Request) -> bytes:
+        limit = self.settings.max_body_bytes
+        try:
+            if (request.content_length or 0) <= limit:
+                async with asyncio.timeout(self.settings.idle_timeout):
+                    return await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            pass
+        except TimeoutError:
+            raise ApiError(
+                "the request's body did not arrive in time", status=408, code="request_timeout"
+            ) from None
+        except web.RequestPayloadError:
+            raise ApiError("the request's body cannot be decoded", code="invalid_body") from None
+        raise ApiError(f"the request is larger than {limit} bytes", status=413, code="request_too_large")
+
+    def _account(self, record: Record) -> None:
+        self._active.remove(record)
+        self._streams -= record.streams
+        if not self._active:
+            self._idle.set()
+        seconds = time.monotonic() - record.arrived
+        self.metrics.requests.labels(record.model, record.api, record.outcome).inc()
+        self.metrics.request_duration.labels(record.model, record.api).observe(seconds)
+        log.info("request", extra={"fields": record.fields(seconds)})
+
+    async def _chat(
+        self, protocol: type[Reply], request: web.Request, body: bytes, record: Record
+    ) -> web.StreamResponse:
+        reply = await compute(len(body), protocol, body, self.settings)
+        chat = reply.chat
+        check(chat)
+        self._admit(record, chat.n)
+        replicas, prompt = await prepare(chat, len(body), self.pool, record)
+        model = replicas[0].model
+        reply.model = model.name
+        contract = await Contract.of(chat)
+        metrics = self._model_metrics(model.name, model.format.family.name)
+        job = Job(chat, model, prompt, replicas, self.pool, self.settings, metrics, record)
+        return await (Streamed if reply.stream else Whole)(job, reply, contract).deliver(request)
+
+    async def _relay(self, request: web.Request, body: bytes, record: Record) -> web.StreamResponse:
+        return await passthrough.relay(request, body, self.pool, self.settings, record)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        def entry(name: str) -> Json:
+            return {"id": name, "object": "model", "created": self._started, "owned_by": "sluicegate"}
+
+        try:
+            self._authorize(request)
+            if name := request.match_info.get("name"):
+                self.pool.route(name)
+                return json_response(entry(name))
+        except ApiError as error:
+            return _error_response(ChatCompletions, error)
+        return json_response({"object": "list", "data": [entry(name) for name in sorted(self.pool.models())]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        is_ready = any(replica.ready for replica in self.pool.replicas)
+        status = "draining" if self._is_draining else "ok" if is_ready else "no backend is ready"
+        return json_response({"status": status}, 200 if status == "ok" else 503)
+
+    async def _livez(self, _: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _when_idle(self, _: web.Request) -> web.Response:
+        """Answers once no request is in flight, for a backend's preStop hook to wait on."""
+        await self._idle.wait()
+        return json_response({"status": "idle"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        for model in self.pool.models().values():
+            self._model_metrics(model.name, model.format.family.name)
+        return web.Response(
+            body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        if request.path in PROTOCOLS or request.path in self.settings.passthrough:
+            return _error_response(
+                ChatCompletions, ApiError("this route takes POST", status=405, code="method_not_allowed")
+            )
+        return _error_response(
+            ChatCompletions, ApiError("there is no such route", status=404, code="not_found")
+        )
+
+
+def _error_response(protocol: type[Reply], error: ApiError, request_id: str | None = None) -> web.Response:
+    headers = {"X-Request-Id": request_id} if request_id else {}
+    if error.status in (429, 503):
+        headers["Retry-After"] = "1"
+    return json_response(protocol.error_body(error), error.status, headers)
