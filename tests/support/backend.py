@@ -1,0 +1,355 @@
+"""A scripted backend on a real socket, which speaks as llama.cpp, TGI, vLLM or SGLang, traps included.
+
+Its vocabulary is the 256 bytes plus the control tokens of its template, so a test can see exactly which
+tokens a prompt became.
+"""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+
+TEMPLATES = Path(__file__).parents[1] / "templates"
+BOS, EOS = "<s>", "<|over|>"
+CONTROL = re.compile(r"<\|\w+\|>|<s>")
+KINDS = ("llamacpp", "tgi", "vllm", "sglang")
+
+# Steps of a script, beside tokens (str), raw bytes, seconds to sleep (float) and events to wait for.
+ERROR_FRAME, RESET, TRUNCATE, STALL = (object() for _ in range(4))
+
+
+def tokens_of(text):
+    return re.findall(rf"{CONTROL.pattern}| ?\w{{1,4}}|\s+|\W", text)
+
+
+@dataclass
+class Ask:
+    """One completion request, whatever the protocol."""
+
+    body: dict
+    headers: dict
+    ids: list
+    prompt: str
+    limit: int | None
+    schema: dict | None
+    choices: str | None  # the constraint, as the protocol spells it
+
+
+class Backend:
+    def __init__(self, template="hermes", model="test-model", context=100_000, key=None):
+        self.template = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+        self.model, self.context, self.key = model, context, key
+        self.control = sorted({BOS, EOS, "<|unused|>", *CONTROL.findall(self.template)})
+        self.adds_bos = "bos_token" in self.template
+        self.script = lambda ask: ["ok"]  # or a web.Response, in place of the stream
+        self.asks = []
+        self.paths = []
+        self.open_streams = 0
+        self.tokens_sent = 0
+        self.healthy = True
+        self.port = 0
+        self._runner = None
+
+    def say(self, *steps):
+        """Answer every request with these steps. Text is cut into tokens."""
+        flat = [one for step in steps for one in (tokens_of(step) if isinstance(step, str) else [step])]
+        self.script = lambda ask: flat
+
+    def recite(self, reply):
+        """Answer as a model at temperature 0 would: with what the prompt does not yet hold of the reply."""
+        tokens = tokens_of(reply)
+
+        def script(ask):
+            done = next((n for n in range(len(tokens), 0, -1) if ask.prompt.endswith("".join(tokens[:n]))), 0)
+            return tokens[done:]
+
+        self.script = script
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def start(self, host="127.0.0.1", prefix="", ssl_context=None):
+        @web.middleware
+        async def guard(request, handler):
+            self.paths.append(request.path)
+            if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            if not self.healthy:
+                return web.json_response({"error": {"message": "Loading model", "code": 503}}, status=503)
+            return await handler(request)
+
+        app = web.Application(client_max_size=1 << 27, middlewares=[guard])
+        for path, handler in {"/health": dict, **self.routes()}.items():
+            is_async = asyncio.iscoroutinefunction(handler)
+            app.router.add_route("*", prefix + path, handler if is_async else _answering(handler))
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, self.port, ssl_context=ssl_context, backlog=2048).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def stop(self):
+        """It can be started again, on the same port."""
+        if self._runner:
+            await self._runner.cleanup()
+            self._runner = None
+
+    def encode(self, text, add_bos=False, parse_special=True):
+        ids = [self.id_of(BOS)] if add_bos and self.adds_bos else []
+        for part in (
+            re.split(f"({'|'.join(map(re.escape, self.control))})", text) if parse_special else [text]
+        ):
+            ids += [self.id_of(part)] if parse_special and part in self.control else part.encode()
+        return ids
+
+    def id_of(self, control_token):
+        return 256 + self.control.index(control_token)
+
+    def decode(self, ids):
+        return b"".join(bytes([i]) if i < 256 else self.control[i - 256].encode() for i in ids).decode(
+            errors="replace"
+        )
+
+    def write_tokenizer(self, folder):
+        added = {self.id_of(token): {"content": token, "special": True} for token in self.control}
+        config = {
+            "chat_template": self.template,
+            "bos_token": BOS,
+            "eos_token": EOS,
+            "added_tokens_decoder": added,
+        }
+        folder.mkdir(exist_ok=True)
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        return folder
+
+    def ask(self, request, body, prompt, add_bos, limit, schema, choices):
+        ids = []
+        for position, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+            ids += self.encode(part, add_bos and not position) if isinstance(part, str) else [part]
+        self.asks.append(Ask(body, dict(request.headers), ids, self.decode(ids), limit, schema, choices))
+        return self.asks[-1]
+
+    async def play(self, request, ask, token_frame, end_frames, error_frame, steps=None):
+        steps = self.script(ask) if steps is None else steps
+        if isinstance(steps, web.Response):
+            return steps
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+
+        async def send(*frames):
+            for frame in frames:
+                text = frame if isinstance(frame, str) else json.dumps(frame, ensure_ascii=False)
+                await response.write(f"data: {text}\n\n".encode())
+
+        count = 0
+        self.open_streams += 1
+        try:
+            for step in steps:
+                if isinstance(step, str):
+                    count += 1
+                    self.tokens_sent += 1
+                    if count == ask.limit:
+                        await send(*end_frames(step, count, True))
+                        return response
+                    await send(token_frame(step, count))
+                elif isinstance(step, bytes):
+                    await response.write(step)
+                elif isinstance(step, float):
+                    await asyncio.sleep(step)
+                elif isinstance(step, asyncio.Event) or step is STALL:
+                    await (asyncio.Event() if step is STALL else step).wait()
+                else:
+                    if step is RESET:
+                        request.transport.close()
+                    elif step is ERROR_FRAME:
+                        await send(error_frame)
+                    return response
+            await send(*end_frames(EOS, count + 1, False))
+        except ConnectionError:
+            pass
+        finally:
+            self.open_streams -= 1
+        return response
+
+
+def _answering(make_body):
+    async def handler(_):
+        return web.json_response(make_body())
+
+    return handler
+
+
+class LlamaCpp(Backend):
+    def routes(self):
+        return {"/props": self.props, "/tokenize": self.tokenize, "/completion": self.complete}
+
+    def props(self):
+        names = {"model_alias": self.model, "bos_token": BOS, "eos_token": EOS}
+        return names | {
+            "chat_template": self.template,
+            "default_generation_settings": {"n_ctx": self.context},
+        }
+
+    async def tokenize(self, request):
+        body = await request.json()
+        ids = self.encode(body["content"], body.get("add_special", False), body.get("parse_special", True))
+        pieces = [{"id": i, "piece": [i] if 127 < i < 256 else self.decode([i])} for i in ids]
+        return web.json_response({"tokens": pieces if body.get("with_pieces") else ids})
+
+    async def complete(self, request):
+        body = await request.json()
+        ask = self.ask(
+            request,
+            body,
+            body["prompt"],
+            True,
+            body.get("n_predict"),
+            body.get("json_schema"),
+            body.get("grammar"),
+        )
+        if len(ask.ids) >= self.context:
+            message = (
+                f"request ({len(ask.ids)} tokens) exceeds the available context size ({self.context} tokens)"
+            )
+            return web.json_response({"error": {"code": 400, "message": message}}, status=400)
+
+        def token(text, count):
+            shown = text if text not in self.control or text in body.get("preserved_tokens", ()) else ""
+            counts = {"tokens_predicted": count, "tokens_evaluated": len(ask.ids)}
+            return {"content": shown, "tokens": self.encode(text), "stop": False, **counts}
+
+        def end(text, count, cut):
+            last = {"stop": True, "stop_type": "limit" if cut else "eos", "timings": {"cache_n": 3}}
+            return token(text, count), token("", count) | last
+
+        return await self.play(
+            request, ask, token, end, {"error": {"code": 500, "message": "scripted failure"}}
+        )
+
+
+class Tgi(Backend):
+    def routes(self):
+        return {
+            "/info": lambda: {"model_id": self.model, "max_total_tokens": self.context},
+            "/tokenize": self.tokenize,
+            "/generate_stream": self.complete,
+        }
+
+    async def tokenize(self, request):
+        ids = self.encode((await request.json())["inputs"], add_bos=True)
+        return web.json_response([{"id": i, "start": 0, "stop": int(i != self.id_of(BOS))} for i in ids])
+
+    async def complete(self, request):
+        body = await request.json()
+        given = body["parameters"]
+        grammar = {given["grammar"]["type"]: given["grammar"]["value"]} if "grammar" in given else {}
+        ask = self.ask(
+            request,
+            body,
+            body["inputs"],
+            True,
+            given.get("max_new_tokens"),
+            grammar.get("json"),
+            grammar.get("regex"),
+        )
+        problem = None
+        if (
+            given.get("temperature", 1) <= 0
+            or not 0 < given.get("top_p", 0.5) < 1
+            or given.get("top_k", 1) <= 0
+        ):
+            problem = "`temperature`, `top_p` or `top_k` is out of range"
+        elif len(ask.ids) + min(ask.limit or 1, 1024) > self.context:
+            problem = f"`inputs` tokens + `max_new_tokens` must be <= {self.context}"
+        if problem:
+            refusal = {"error": f"Input validation error: {problem}", "error_type": "validation"}
+            return await self.play(request, ask, None, None, refusal, [ERROR_FRAME])
+
+        def token(text, count):
+            entry = {"id": self.encode(text)[0], "text": text, "special": text in self.control}
+            return {"index": count, "token": entry, "generated_text": None, "details": None}
+
+        def end(text, count, cut):
+            details = {"finish_reason": "length" if cut else "eos_token", "input_length": len(ask.ids)}
+            return [token(text, count) | {"generated_text": "", "details": details}]
+
+        return await self.play(
+            request, ask, token, end, {"error": "scripted failure", "error_type": "generation"}
+        )
+
+
+class Vllm(Backend):
+    keeps_ending = "include_stop_str_in_output"
+    clamps = True
+
+    def routes(self):
+        return {
+            "/version": lambda: {"version": "0.36.0"},
+            "/v1/models": lambda: {"data": [{"id": self.model, "max_model_len": self.context}]},
+            "/tokenize": self.tokenize,
+            "/v1/completions": self.complete,
+        }
+
+    async def tokenize(self, request):
+        body = await request.json()
+        return web.json_response(
+            {"tokens": self.encode(body["prompt"], body.get("add_special_tokens", True))}
+        )
+
+    def read(self, request, body):
+        given = body.get("structured_outputs", {})
+        choices = " | ".join(given["choice"]) if "choice" in given else None
+        add_bos = body.get("add_special_tokens", True)
+        return self.ask(
+            request, body, body["prompt"], add_bos, body.get("max_tokens", 16), given.get("json"), choices
+        )
+
+    async def complete(self, request):
+        body = await request.json()
+        ask = self.read(request, body)
+        if len(ask.ids) + (1 if self.clamps else ask.limit) > self.context:
+            message = f"This model's maximum context length is {self.context} tokens."
+            return web.json_response({"error": {"message": message, "code": 400}}, status=400)
+        is_probe = body["prompt"] == "a" and self.asks.pop()  # of discovery, which tests do not script
+
+        def token(text, count, finish=None):
+            ids = self.encode(text) if body.get("return_token_ids") else None
+            is_hidden = text in self.control and body.get("skip_special_tokens", True)
+            is_cut = finish == "stop" and not body.get(self.keeps_ending)
+            choice = {"text": "" if is_hidden or is_cut else text, "finish_reason": finish, "token_ids": ids}
+            usage = {"prompt_tokens": len(ask.ids), "completion_tokens": count}
+            is_counted = body.get("stream_options", {}).get("continuous_usage_stats")
+            return {"choices": [choice], "usage": usage if is_counted else None}
+
+        def end(text, count, cut):
+            usage = {
+                "prompt_tokens": len(ask.ids),
+                "completion_tokens": count,
+                "prompt_tokens_details": {"cached_tokens": 3},
+            }
+            return token(text, count, "length" if cut else "stop"), {"choices": [], "usage": usage}, "[DONE]"
+
+        error = {"error": {"message": "scripted failure", "code": 500}}
+        return await self.play(request, ask, token, end, error, ["ok"] if is_probe else None)
+
+
+class Sglang(Vllm):
+    keeps_ending = "no_stop_trim"
+    clamps = False
+
+    def routes(self):
+        routes = super().routes() | {"/model_info": lambda: {"model_path": self.model}, "/ready": dict}
+        return {path: handler for path, handler in routes.items() if path != "/version"}
+
+    def read(self, request, body):
+        schema = json.loads(body["json_schema"]) if "json_schema" in body else None
+        return self.ask(
+            request, body, body["prompt"], True, body.get("max_tokens", 16), schema, body.get("regex")
+        )
+
+
+BACKENDS = dict(zip(KINDS, (LlamaCpp, Tgi, Vllm, Sglang), strict=True))
