@@ -13,7 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from .api import passthrough
 from .api.chat_completions import ChatCompletions
-from .api.protocol import Reply, check
+from .api.protocol import Reply, TokenCounter, check
+from .api.routes import PROTOCOLS
 from .backends.pool import Pool
 from .chat import Json
 from .contract import Contract
@@ -26,8 +27,6 @@ from .record import Record
 from .settings import Settings
 
 log = logging.getLogger(__name__)
-
-PROTOCOLS: dict[str, type[Reply]] = {"/v1/chat/completions": ChatCompletions}
 
 Work = Callable[[web.Request, bytes, Record], Awaitable[web.StreamResponse]]
 
@@ -164,6 +163,8 @@ class Service:
         replicas, prompt = await prepare(chat, len(body), self.pool, record)
         model = replicas[0].model
         reply.model = model.name
+        if isinstance(reply, TokenCounter):
+            return json_response(reply.counted(await replicas[0].backend.count(prompt.text)))
         contract = await Contract.of(chat)
         metrics = self._model_metrics(model.name, model.format.family.name)
         job = Job(chat, model, prompt, replicas, self.pool, self.settings, metrics, record)

@@ -63,6 +63,13 @@ class Reply(ABC):
     def error_body(error: ApiError) -> Json: ...
 
 
+class TokenCounter(Reply):
+    """A request that asks only how long its prompt is."""
+
+    @abstractmethod
+    def counted(self, prompt_tokens: int) -> Json: ...
+
+
 class Fields(BaseModel):
     """A request's own fields. One that is not declared is refused, since it would be ignored."""
 
