@@ -7,7 +7,7 @@ from typing import Any
 from .family import CallSyntax, Pair
 from .grammar import Grammar
 from .parser import Parser
-from .patterns import fill
+from .patterns import fill, lead
 
 _TYPE_NAMES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
@@ -16,86 +16,138 @@ class TurnWriter:
     """Carries on from where `opening` leaves the turn. `text` is what it has added."""
 
     def __init__(self, grammar: Grammar, opening: str = "") -> None:
+        parser = Parser(grammar, {}, opening)
+        place = parser.place
         self.text = ""
-        self._family = grammar.family
-        self._parser = Parser(grammar, {}, opening)
-        self._has_header = bool(opening) and self._parser.place.may_think
+        self.thinking = parser.thinking
+        self._family, self._opening = grammar.family, opening
+        self._begun = parser.tail  # what may be the beginning of the next marker
+        self._at_start = place.may_think
+        self._has_header = bool(opening) and place.may_think
+        self._has_thought = self.thinking
+        self._wrapped = place.wrapped
+        self._answering = place.wrapped or place.name == "answer"
         self._calls = 0
 
     @property
     def may_think(self) -> bool:
-        family = self._family
-        return bool(
-            family.thought and (self._parser.thinking or self._parser.place.may_think or family.header)
-        )
+        return bool(self._family.thought and (self.thinking or self._at_start or self._family.header))
 
     def _add(self, text: str) -> None:
-        self.text += text
-        self._parser.feed(text)
+        if text:
+            self.text += text
+            self._begun = ""
+
+    def _mark(self, marker: str) -> None:
+        """Write a marker, or the rest of it if the opening began it."""
+        begun = self._begun.lstrip()
+        if begun and marker.lstrip().startswith(begun):
+            self.text += marker.lstrip().removeprefix(begun)
+        else:
+            self.text += marker.removeprefix(self._begun)
+        self._begun = ""
+
+    def _write_header(self) -> None:
+        if self._family.header and not self._has_header:
+            self._mark(self._family.header[0])
+            self._has_header = True
 
     def _begin(self, marker: str) -> None:
-        """Start a new part of the turn, completing a marker that the prompt began."""
-        if self._family.header and not self._has_header:
-            self._add(self._family.header[0])
-        self._has_header = False
-        self._add(marker.removeprefix(self._parser.tail))
+        """Start a new part of the turn."""
+        self._write_header()
+        self._mark(marker)
+        self._has_header = self._at_start = False
 
     def think(self, reasoning: str) -> None:
         assert self._family.thought
-        if not self._parser.thinking:
+        if not self.thinking:
+            self._end_answer()
             self._begin(fill(self._family.thought.open[0]))
+            self.thinking = self._has_thought = True
         self._add(reasoning)
 
     def end_thought(self) -> None:
-        if self._parser.thinking and self._family.thought:
-            self._add(fill(self._family.thought.close[0]).removeprefix(self._parser.tail))
-            self._has_header = False
+        if self.thinking:
+            self._mark(self._thought_closer())
+            self.thinking = False
+
+    def _thought_closer(self) -> str:
+        """Where each opener has a closer of its own, the one that goes with the opener that was used."""
+        thought = self._family.thought
+        assert thought
+        pairs = zip(thought.open, thought.close, strict=False)
+        opening = self._opening.lstrip()
+        return fill(
+            next((end for start, end in pairs if opening.startswith(start.strip())), thought.close[0])
+        )
 
     def next_message(self) -> None:
         """Close the thought, and leave the model free to answer or to call."""
         self.end_thought()
-        self._begin("")
-        self._has_header = True
+        self._write_header()
 
     def answer(self, content: str = "") -> None:
         self.end_thought()
-        if not self._parser.place.wrapped:
-            self._begin(fill(self._family.answer.open[0]))
+        if not self._answering:
+            opener = self._answer_opener()
+            self._begin(opener)
+            self._answering, self._wrapped = True, bool(opener)
         self._add(content)
+
+    def _answer_opener(self) -> str:
+        """An optional wrapper is written after a thought, unless it is what closed the thought."""
+        usual, *others = self._family.answer.open
+        if not usual and others and self._has_thought and others[0].strip() not in self._thought_closer():
+            return fill(others[0])
+        return fill(usual)
+
+    def _end_answer(self) -> None:
+        if self._wrapped and self._family.answer.close:
+            self._mark(self._family.answer.close[0])
+        self._answering = self._wrapped = False
 
     def open_call(self, name: str) -> None:
         """Write a call up to where its arguments begin."""
-        self.end_thought()
-        answer, syntax = self._family.answer, self._family.calls[0]
-        if not self._calls and self._parser.place.wrapped and answer.reserved:
-            self._add(answer.close[0])
-        self._calls += 1
-        values = {"name": name, "index": str(self._calls), "id": f"call{self._calls:05}"}
-        head = fill(syntax.head[0], **values)
-        if self._calls == 1 or syntax.group == "each":
-            marker = fill(syntax.open[0], **values) + "[" * (syntax.group == "list") + head
-            is_first = self._parser.place.name == "start" and self._calls == 1
-            self._begin(marker.lstrip("\n") if is_first else marker)
-        else:
-            self.text += (", " if syntax.group == "list" else "" if head else "\n") + head
-        if syntax.arguments == "object":
-            call_id = {syntax.keys.id: str(self._calls - 1)} if syntax.keys.id else {}
-            self.text += _json(call_id | {syntax.keys.name: name, syntax.keys.arguments: 0})[:-2]
-
-    def close_call(self, arguments: str, last: bool) -> None:
         syntax = self._family.calls[0]
-        self.text += arguments + "}" * (syntax.arguments == "object") + "".join(syntax.tail[:1])
+        follows_text = bool(self._calls) or (self._answering and not self._wrapped)
+        self.end_thought()
+        self._end_answer()
+        values = {"name": name, "index": str(self._calls + 1), "id": f"call{self._calls + 1:05}"}
+        head = fill(syntax.head[0], **values)
+        if not self._calls or syntax.group == "each":
+            marker = fill(syntax.open[0], **values) + "[" * (syntax.group == "list") + head
+            self._begin(marker if follows_text else marker.lstrip("\n"))
+        else:
+            self._add((", " if syntax.group == "list" else "" if head else "\n") + head)
+        if syntax.arguments == "object":
+            call_id = {syntax.keys.id: str(self._calls)} if syntax.keys.id else {}
+            self._add(_json(call_id | {syntax.keys.name: name, syntax.keys.arguments: 0})[:-2])
+        self._calls += 1
+
+    @property
+    def arguments_opener(self) -> str:
+        """The text with which a call's arguments begin, if it has any."""
+        syntax = self._family.calls[0]
+        return lead(syntax.pair.open[0]) if syntax.pair else "(" if syntax.arguments == "python" else "{"
+
+    def arguments(self, arguments: dict[str, Any] | str) -> None:
+        """Write the arguments of the open call. Text is written as it is."""
+        syntax = self._family.calls[0]
+        written = _arguments(syntax, arguments) if isinstance(arguments, dict) else str(arguments)
+        self._add(written + "}" * (syntax.arguments == "object"))
+
+    def close_call(self, last: bool) -> None:
+        syntax = self._family.calls[0]
+        self._add("".join(syntax.tail[:1]))
         if last or syntax.group == "each":
-            self.text += "]" * (syntax.group == "list") + "".join(syntax.close[:1])
+            self._add("]" * (syntax.group == "list") + "".join(syntax.close[:1]))
 
     def calls(self, calls: Sequence[tuple[str, Any]], last: bool = True) -> None:
-        """Write whole calls. Arguments that are not a mapping are written as they are."""
+        """Write whole calls. Unless they are the `last`, another can follow."""
         for position, (name, arguments) in enumerate(calls, 1):
             self.open_call(name)
-            written = (
-                _arguments(self._family.calls[0], arguments) if isinstance(arguments, dict) else arguments
-            )
-            self.close_call(str(written), last and position == len(calls))
+            self.arguments(arguments)
+            self.close_call(last and position == len(calls))
 
 
 def _json(value: object) -> str:
