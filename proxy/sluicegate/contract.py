@@ -1,93 +1,68 @@
 """What a request demands of its reply: a schema for the answer, a call, or strict arguments."""
 
-import asyncio
-import json
-from typing import TYPE_CHECKING
-
-from sluicegate_handlers.events import Message
+from sluicegate_handlers.events import Call, Message
 
 from .chat import Chat, Json
 from .errors import ApiError, invalid
+from .schemas import flaw, misfit
 
-if TYPE_CHECKING:
-    from jsonschema.protocols import Validator
+_ANY_OBJECT: Json = {"type": "object"}
 
 
 class Contract:
     def __init__(self, chat: Chat) -> None:
         self.must_call = chat.must_call
-        self.schemas = chat.schemas()
-        self.allowed = list(self.schemas) if chat.callable_tools is None else chat.callable_tools
-        self.limits_names = chat.must_call or bool(chat.callable_tools)
         self.answer_schema = chat.answer_schema
-        self._answer = (
-            None if chat.answer_schema is None else _validator(chat.answer_schema, "response_format")
-        )
-        strict = [
-            tool["function"]["name"] for tool in chat.tools if tool["function"].get("strict") and self.schemas
-        ]
-        self.strict = {name: _validator(self.schemas[name], f"tools.{name}.parameters") for name in strict}
+        self.schemas = chat.schemas()
+        self.allowed = list(dict.fromkeys(chat.callable_tools or self.schemas))
+        self._limits_names = chat.must_call or bool(chat.callable_tools)
+        strict = (tool["function"]["name"] for tool in chat.tools if tool["function"].get("strict"))
+        self.strict = set(strict).intersection(self.allowed)
 
     @classmethod
     async def of(cls, chat: Chat) -> "Contract | None":
-        is_strict = any(tool["function"].get("strict") for tool in chat.tools)
-        if is_strict or chat.must_call or chat.callable_tools or chat.answer_schema is not None:
-            return await asyncio.to_thread(cls, chat)  # checking a schema takes milliseconds
+        """None if the request demands nothing. Refuses a schema that no reply could be checked against."""
+        contract = cls(chat)
+        if chat.answer_schema is not None and (problem := await flaw(chat.answer_schema)):
+            raise invalid("response_format", f"the schema {problem}")
+        for name in sorted(contract.strict):
+            if problem := await flaw(contract.schemas[name]):
+                raise invalid(f"tools.{name}.parameters", f"the schema {problem}")
+        return (
+            contract if contract._limits_names or contract.strict or chat.answer_schema is not None else None
+        )
+
+    def allows(self, name: str) -> bool:
+        return not self._limits_names or name in self.allowed
+
+    async def arguments_schema(self, name: str) -> Json:
+        """For the backend's constraint. A tool that is not strict may have a flawed schema, and be called."""
+        schema = self.schemas[name]
+        return _ANY_OBJECT | schema if name in self.strict or not await flaw(schema) else _ANY_OBJECT
+
+    async def breach(self, message: Message, cut: bool = False) -> str | None:
+        """How a reply breaks the contract, if it does. If it was cut, only its whole calls can."""
+        for call in message.calls:
+            if how := await self._breach_by(call, cut):
+                return how
+        if cut or message.calls:
+            return None
+        if self.must_call:
+            return "the model made no call, though tool_choice requires one"
+        if self.answer_schema is not None and (problem := await misfit(self.answer_schema, message.content)):
+            return f"the answer {problem}"
         return None
 
-    def breach(self, message: Message) -> str | None:
-        """How a finished reply breaks the contract, if it does."""
-        for call in message.calls:
-            if self.limits_names and call.name not in self.allowed:
-                return "the model called a tool that tool_choice does not allow"
-            if not call.complete and (self.must_call or call.name in self.strict):
-                return "the model's call is not valid JSON"
-            if call.name in self.strict and (problem := _problem(self.strict[call.name], call.arguments)):
-                return f"the call to the strict tool {call.name} {problem}"
-        if self.must_call and not message.calls:
-            return "the model made no call, though tool_choice requires one"
-        if self._answer and not message.calls and (problem := _problem(self._answer, message.content)):
-            return f"the answer {problem}"
+    async def _breach_by(self, call: Call, cut: bool) -> str | None:
+        if not self.allows(call.name):
+            return "the model called a tool that tool_choice does not allow"
+        if not call.complete:
+            is_binding = self.must_call or call.name in self.strict or self.answer_schema is not None
+            return "the model's call is not valid JSON" if is_binding and not cut else None
+        if call.name in self.strict and (problem := await misfit(self.schemas[call.name], call.arguments)):
+            return f"the call to the strict tool {call.name} {problem}"
         return None
 
 
 def broken(how: str) -> ApiError:
     return ApiError(how, status=502, code="contract_broken")
-
-
-def _validator(schema: Json, param: str) -> "Validator":
-    # These are slow to import, and most requests never need them.
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from referencing import Registry
-
-    kind = (
-        validators.validator_for(schema, Draft202012Validator)
-        if isinstance(schema.get("$schema", ""), str)
-        else None
-    )
-    try:
-        (kind or Draft202012Validator).check_schema(schema)
-    except SchemaError as error:
-        raise invalid(param, f"not a valid JSON schema at {error.json_path}: {error.message[:200]}") from None
-    if outside := next((one for one in _references(schema) if not one.startswith("#")), None):
-        raise invalid(param, f"the $ref {outside[:200]!r} points outside the schema, and nothing is fetched")
-    return (kind or Draft202012Validator)(schema, registry=Registry())
-
-
-def _references(node: object) -> list[str]:
-    if isinstance(node, dict):
-        own = [node["$ref"]] if isinstance(node.get("$ref"), str) else []
-        return own + _references(list(node.values()))
-    return [found for item in node for found in _references(item)] if isinstance(node, list) else []
-
-
-def _problem(validator: "Validator", text: str) -> str | None:
-    from referencing.exceptions import Unresolvable
-
-    try:
-        error = next(validator.iter_errors(json.loads(text, parse_constant=int)), None)
-    except ValueError:
-        return "is not valid JSON"
-    except (Unresolvable, RecursionError):
-        return "cannot be checked, as a $ref of its schema leads nowhere or to itself"
-    return f"does not fit its schema at {error.json_path}: {error.message[:200]}" if error else None

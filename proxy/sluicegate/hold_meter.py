@@ -17,15 +17,14 @@ class HoldMeter:
         self._metrics = metrics
         self._since = 0.0
 
-    def update(self, cause: Cause | None, text: str, events: list[Event], outcome: str | None = None) -> None:
-        """Account for a piece of text. Unless `outcome` is given, it is what the parser reported first."""
-        self.size += len(text.encode())
-        if cause == self.cause and not events:
-            return
-        size = self.size
+    def update(self, cause: Cause | None, text: str, events: list[Event]) -> None:
+        """Account for a piece of text. A hold's outcome is what the parser reported first."""
+        size = len(text.encode())
         if self.cause:
-            reported = next((_OUTCOMES[kind] for kind, _ in events if kind in _OUTCOMES), "markup")
-            self.end(outcome or reported)
+            self.size += size
+            if cause == self.cause and not events:
+                return
+            self.end(next((_OUTCOMES[kind] for kind, _ in events if kind in _OUTCOMES), "markup"))
             size = 0
         if cause:
             self.cause, self.size, self._since = cause, size, monotonic()

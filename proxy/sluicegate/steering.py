@@ -6,28 +6,43 @@ The turn is written again up to there, with the right opening, and goes on under
 
 import contextlib
 import json
-import os
+from typing import Any, NamedTuple
 
 from sluicegate_handlers import Family, Format
-from sluicegate_handlers.events import CALL, CALL_END, CONTENT, RECOVERY, Event, Kind, fold
+from sluicegate_handlers.events import CALL, CONTENT, END, Call, Event, Kind, Message, fold
+from sluicegate_handlers.patterns import fill
 from sluicegate_handlers.writer import TurnWriter
 
 from .chat import Ending
 from .contract import Contract, broken
 from .generation import Generation
-from .model import compute
 from .output import Stopped
 from .prompt.shield import SEAM
+from .tool_names import NamePicker, Picked
+from .turn import Constraint
 
 _PLAIN = Format(Family("plain"))
 _MAX_STEERED_CALLS = 128
 
 
 class _Begun(Exception):
-    """The model has begun an answer or a call that must be steered."""
+    """The model has begun something that must be steered: a call to `tool`, or else text."""
 
-    def __init__(self, kind: Kind, text: str = "") -> None:
-        self.kind, self.text = kind, text
+    def __init__(self, tool: str | None = None) -> None:
+        self.tool = tool
+
+
+class _Cut(Exception):
+    """A token limit has ended the reply."""
+
+
+class _CallEnded(Exception):
+    """The model writes on after a forced call, as it can where the constraint did not hold."""
+
+
+class _Draft(NamedTuple):
+    opening: str  # the part of the turn that the writer carries on from
+    writer: TurnWriter
 
 
 class Steering:
@@ -35,188 +50,204 @@ class Steering:
         self._generation, self._contract = generation, contract
         self._job = job = generation.job
         self._format = job.model.format
-        calls = self._format.family.calls
-        self._constrains_calls = (
-            bool(calls) and calls[0].arguments in ("object", "json") and not calls[0].quote
-        )
+        syntax = next(iter(self._format.family.calls), None)
+        self._can_force = syntax is not None
+        self._has_json_calls = bool(syntax and syntax.arguments in ("object", "json") and not syntax.quote)
+        self._prefill = self._read_prefill()
+        # A constraint binds from the beginning of a value, so it cannot take over one that a prefill began.
+        self._steers_answer = contract.answer_schema is not None and not self._prefill.content.strip()
+        self._is_decided = contract.must_call or (self._steers_answer and not contract.schemas)
         self._sent: list[Event] = []
+        self._last: list[Event] = []  # those that came with the end of the turn
         self._calls = 0
-        self._call_is_open = False  # a call that was forced has not ended yet
+        self._awaits_call = bool(self._prefill.calls) and not self._prefill.calls[-1].complete
+
+    def _read_prefill(self) -> Message:
+        if not self._job.chat.prefill:
+            return Message()
+        parser = self._format.parser(self._generation.tools)
+        return fold(parser.feed(self._job.prompt.opening) + parser.finish(cut=True))
 
     async def run(self) -> Ending:
-        generation = self._generation
+        cut = False
         try:
-            cut = await self._steer()
+            await self._steer()
         except Stopped:
-            cut = False
-        ending = await generation.end(cut)
-        if ending.reason != "length":
-            message = fold(self._sent)
-            if ending.stop_string:
-                message.content = message.content.partition(ending.stop_string)[0]
-            if how := await compute(len(self._sent) * 100, self._contract.breach, message):
-                raise broken(how)
+            pass
+        except _Cut:
+            cut = True
+        ending = await self._generation.end(cut)
+        message = self._message(stop_string=ending.stop_string)
+        if how := await self._contract.breach(message, cut=ending.reason == "length"):
+            raise broken(how)
         return ending
 
-    async def _steer(self) -> bool:
-        """Returns whether the token limit cut the reply."""
+    def _message(self, *more: Event, stop_string: str | None = None) -> Message:
+        """The reply as the client will have it."""
+        message = fold([*self._sent, *more])
+        content = message.content.partition(stop_string)[0] if stop_string else message.content
+        message.content = self._prefill.content + content
+        return message
+
+    async def _steer(self) -> None:
         contract = self._contract
-        begun = None if self._may_write_freely() else _Begun(CONTENT)
-        for _ in range(_MAX_STEERED_CALLS):
-            if begun is None:
-                try:
-                    return await self._write_freely()
-                except _Begun as stopped_at:
-                    begun = stopped_at
-            if begun.kind == CONTENT and self._calls:  # it would not fit the answer's schema
-                return False
-            if begun.kind == CONTENT and not contract.must_call:
-                return await self._answer()
-            name = (
-                begun.text
-                if begun.kind == CALL and begun.text in contract.allowed
-                else await self._choose_tool()
-            )
-            if name is None or await self._call(name):
-                return True
-            if self._constrains_calls and not (self._job.chat.parallel_calls and not self._call_is_open):
-                return False
-            begun = None
-        return True
+        begun = await self._write_freely() if self._may_write_freely() else _Begun()
+        while begun:
+            tool = begun.tool if begun.tool in contract.allowed else None
+            if self._calls and not tool:  # the reply is whole without text or a call that cannot be sent
+                return
+            if self._generation.turn.is_spent or self._calls >= _MAX_STEERED_CALLS:
+                raise _Cut
+            if begun.tool is None and not contract.must_call:
+                return await self._force_answer()
+            begun = await self._force_call(tool or await self._pick_tool())
 
     def _may_write_freely(self) -> bool:
-        contract, prompt = self._contract, self._job.prompt
-        is_decided = contract.must_call or (contract.answer_schema is not None and not contract.schemas)
-        return not is_decided or prompt.held or self._format.writer(prompt.opening).may_think
+        """If not, a free request would only be stopped at its first token."""
+        prompt = self._job.prompt
+        if not self._is_decided or prompt.held or self._awaits_call:
+            return True
+        wants_thought = self._job.chat.thinking is not False and self._generation.budget != 0
+        return wants_thought and self._format.writer(prompt.opening).may_think
 
-    async def _write_freely(self) -> bool:
+    async def _write_freely(self) -> _Begun | None:
+        """Returns what the model began, unless it ended its turn in a way that needs no steering."""
         generation = self._generation
-        generation.report = self._watch
-        cut = await generation.generate()
-        events = generation.finish(cut)
-        if cut or not self._contract.breach(fold(self._sent + events)):
-            self._pass(events)
-            return cut
-        self._watch(events)
-        if self._calls or self._call_is_open:
-            return False
-        raise _Begun(CONTENT)
-
-    def _pass(self, events: list[Event]) -> None:
-        self._sent += events
-        self._generation.output.report(events)
+        generation.report, self._last = self._watch, []
+        try:
+            cut = await generation.generate(past_budget=not self._is_decided)
+            # What was withheld to the very end is whole, so it can be checked instead of written again.
+            events = self._last + generation.finish(cut)
+            if cut or (events and not await self._contract.breach(self._message(*events))):
+                self._pass(events)
+                if cut:
+                    raise _Cut
+                return None
+            self._pass_until_begun(events)
+        except _Begun as begun:
+            return begun
+        is_owed = self._contract.must_call or self._steers_answer
+        return _Begun() if is_owed and not self._calls and not self._awaits_call else None
 
     def _watch(self, events: list[Event]) -> None:
+        if events and events[-1][0] == END:
+            self._last, self._generation.output.turn_ended = events, True
+        else:
+            self._pass_until_begun(events)
+
+    def _pass_until_begun(self, events: list[Event]) -> None:
         for kind, text in events:
-            if self._must_steer(kind, text):
-                raise _Begun(kind, text)
-            self._calls += kind == CALL
-            if kind == CALL_END:
-                self._call_is_open = False
+            if not self._awaits_call and self._must_steer(kind, text):
+                raise _Begun(text if kind == CALL else None)
             self._pass([(kind, text)])
 
     def _must_steer(self, kind: Kind, text: str) -> bool:
         contract = self._contract
-        if self._call_is_open:
-            if kind == CONTENT:
-                raise broken("the model did not go on with the call that was forced")
-            return False
         if kind == CONTENT:
-            return contract.answer_schema is not None or (contract.must_call and not self._calls)
-        if kind != CALL or self._job.chat.prefill or (self._calls and not self._job.chat.parallel_calls):
+            return contract.must_call or self._steers_answer
+        if kind != CALL or not self._can_force or (self._calls and not self._job.chat.parallel_calls):
             return False
-        if contract.limits_names and text not in contract.allowed:
-            return bool(self._format.family.calls)
-        return (
-            self._constrains_calls
-            and text in contract.schemas
-            and (contract.must_call or text in contract.strict)
-        )
+        is_governed = contract.must_call or text in contract.strict
+        return not contract.allows(text) or (is_governed and self._has_json_calls)
 
-    def _rewritten(self) -> TurnWriter:
+    def _pass(self, events: list[Event]) -> None:
+        for event in events:
+            kind, text = event
+            if kind == CONTENT and self._awaits_call:
+                raise broken("the model did not go on with the call that was begun for it")
+            if kind == CALL and not self._contract.allows(text):
+                raise broken("the model called a tool that tool_choice does not allow")
+            if kind == CONTENT:  # some of it goes out even if it holds a stop string
+                self._sent.append(event)
+            self._generation.output.report([event])
+            if kind != CONTENT:
+                self._sent.append(event)
+            if kind == CALL:
+                self._calls, self._awaits_call = self._calls + 1, False
+
+    def _draft(self) -> _Draft:
         """The turn as the client has it so far, in the model's own syntax."""
-        message = fold(self._sent)
-        writer = self._format.writer(self._job.prompt.opening)
-        if message.reasoning and self._format.family.thought:
+        message, thought, opening = fold(self._sent), self._format.family.thought, self._job.prompt.opening
+        if message.reasoning and thought and self._job.prompt.held:
+            opening = fill(thought.open[0])  # the model wrote on as if the thought were still open
+        writer = self._format.writer(opening)
+        if message.reasoning and writer.may_think:
             writer.think(message.reasoning)
         if message.content:
             writer.answer(message.content)
-        with contextlib.suppress(ValueError):  # a call that was not valid JSON is left out
-            writer.calls([(call.name, json.loads(call.arguments)) for call in message.calls], last=False)
-        return writer
+        if message.calls:
+            writer.calls([(call.name, self._arguments_of(call)) for call in message.calls], last=False)
+        return _Draft(opening, writer)
 
-    def _restart(self, text: str, with_tools: bool, reason: str) -> None:
-        generation = self._generation
-        parser = self._format.parser(generation.tools if with_tools else {}, self._job.prompt.opening + text)
-        generation.restart(text, parser, reason)
+    def _arguments_of(self, call: Call) -> Any:
+        """JSON stays as the model wrote it, which is what the backend has cached."""
+        if self._has_json_calls and call.complete:
+            return call.arguments
+        return json.loads(call.arguments) if call.complete else {}
 
-    async def _answer(self) -> bool:
+    async def _force_answer(self) -> None:
         generation = self._generation
-        writer = self._rewritten()
+        opening, writer = self._draft()
         writer.answer()
-        self._restart(writer.text, with_tools=False, reason="schema")
+        generation.restart(writer.text, self._format.parser({}, opening + writer.text), "schema")
         generation.report = self._pass
-        cut = await generation.generate(schema=self._contract.answer_schema)
-        self._pass(generation.finish(cut))
-        return cut
+        self._finish(await generation.generate(Constraint(self._contract.answer_schema)))
 
-    async def _choose_tool(self) -> str | None:
-        """Let the model pick among the allowed names. None if the token limit came first."""
+    def _finish(self, cut: bool) -> None:
+        self._pass(self._generation.finish(cut))
+        if cut:
+            raise _Cut
+
+    async def _pick_tool(self) -> str:
         allowed, generation = self._contract.allowed, self._generation
         if len(allowed) == 1:
             return allowed[0]
-        writer = self._rewritten()
+        writer = self._draft().writer
         writer.open_call(SEAM)
-        before, _, after = writer.text.partition(SEAM)
-        # Where one name begins another, only the character after it tells them apart.
-        choices = {
-            name + (after[:1] or " ") * (sum(one.startswith(name) for one in allowed) > 1): name
-            for name in allowed
-        }
-        written: list[str] = []
-
-        def watch(events: list[Event]) -> None:
-            written.extend(text for kind, text in events if kind == CONTENT)
-            text = "".join(written)
-            if text in choices or not any(choice.startswith(text) for choice in choices):
-                raise _Begun(CALL)
-
+        before, follower, *_ = writer.text.split(SEAM)
+        picker = NamePicker(allowed, follower or writer.arguments_opener)
         generation.restart(before, _PLAIN.parser(), "tool_call")
-        generation.report = watch
-        with contextlib.suppress(_Begun):
-            if await generation.generate(choices=list(choices)):
-                return None
-        text = "".join(written)
-        fitting = [choice for choice in choices if text.startswith(choice) or text == choices[choice]]
-        if not fitting:
-            raise broken("the model did not name one of the allowed tools")
-        return choices[max(fitting, key=lambda choice: len(os.path.commonprefix([choice, text])))]  # noqa: RUF071
+        generation.report = picker.watch
+        with contextlib.suppress(Picked):
+            await generation.generate(Constraint(choices=picker.choices))
+        if generation.turn.is_spent:
+            raise _Cut
+        return picker.name()
 
-    async def _call(self, name: str) -> bool:
-        """Force a call's opening and, where they are JSON, constrain its arguments. True if it was cut."""
+    async def _force_call(self, name: str) -> _Begun | None:
+        """Open a call, and constrain its arguments if they are JSON. Returns what the model begins next."""
         generation = self._generation
-        writer = self._rewritten()
+        opening, writer = self._draft()
         writer.open_call(name)
-        self._restart(writer.text, with_tools=True, reason="tool_call")
-        self._call_is_open = True
-        if not self._constrains_calls:
-            return False
 
-        def watch(events: list[Event]) -> None:
-            for event in events:
-                if not self._call_is_open and event[0] != RECOVERY:
-                    raise _Begun(CALL)
-                if self._call_is_open:
-                    self._watch([event])
+        def go_on_from(text: str) -> None:
+            generation.restart(text, self._format.parser(generation.tools, opening + text), "tool_call")
 
-        generation.report = watch
-        with contextlib.suppress(_Begun):
-            cut = await generation.generate(schema={"type": "object"} | self._contract.schemas[name])
-            if self._call_is_open:
-                self._pass(generation.finish(cut))
-                return cut
-        if self._job.chat.parallel_calls:  # the model closes the call, and may make another
-            self._restart(
-                writer.text + fold(self._sent).calls[-1].arguments, with_tools=True, reason="tool_call"
-            )
-        return False
+        self._awaits_call = True
+        if not self._has_json_calls:
+            go_on_from(writer.text + self._end_of_name(writer, name))
+            return await self._write_freely()
+        go_on_from(writer.text)
+        generation.report = self._pass_call
+        constraint = Constraint(await self._contract.arguments_schema(name))
+        with contextlib.suppress(_CallEnded):
+            self._finish(await generation.generate(constraint))
+        calls = fold(self._sent).calls
+        may_go_on = self._job.chat.parallel_calls and not generation.turn.is_spent
+        if self._awaits_call or not calls[-1].complete or not may_go_on:
+            return None
+        writer.arguments(calls[-1].arguments)  # the model itself closes the call, and may make another
+        go_on_from(writer.text)
+        return await self._write_freely()
+
+    def _end_of_name(self, writer: TurnWriter, name: str) -> str:
+        """Where no marker ends the name, the model could make it into another."""
+        has_arguments = not self._format.family.calls[0].pair or self._contract.schemas[name].get("required")
+        return writer.arguments_opener if writer.text.endswith(name) and has_arguments else ""
+
+    def _pass_call(self, events: list[Event]) -> None:
+        """Pass the forced call. What follows it is left for a free request."""
+        for event in events:
+            if event[0] in (CALL, CONTENT) and not self._awaits_call:
+                raise _CallEnded
+            self._pass([event])

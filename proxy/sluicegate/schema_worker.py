@@ -1,0 +1,77 @@
+"""The child process that checks JSON schemas and validates against them. `schemas.py` runs it.
+
+It reads a line of JSON, `[seconds, schema, text]`, and answers with a line: the problem, or null.
+With a null text, the schema itself is checked. If the work outlasts its seconds, the process exits.
+"""
+
+import faulthandler
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema.protocols import Validator
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+
+def _dialect(schema: dict[str, Any]) -> type[Validator]:
+    is_named = isinstance(schema.get("$schema"), str)
+    return validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
+
+
+def _references(node: object) -> Iterator[str]:
+    """Wherever they stand, since a backend may not know a schema's data from its keywords."""
+    if isinstance(node, dict):
+        yield from (node[key] for key in ("$ref", "$dynamicRef") if isinstance(node.get(key), str))
+        node = list(node.values())
+    for item in node if isinstance(node, list) else ():
+        yield from _references(item)
+
+
+def _flaw(schema: dict[str, Any]) -> str | None:
+    try:
+        _dialect(schema).check_schema(schema)
+    except SchemaError as error:
+        return f"is not a valid JSON schema at {error.json_path[:200]}: {error.message[:200]}"
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+    for reference in _references(schema):
+        if not reference.startswith("#"):
+            return f"has the $ref {reference[:200]!r}, which points outside it, and nothing is fetched"
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            return f"has the $ref {reference[:200]!r}, which leads nowhere"
+    return None
+
+
+def _misfit(schema: dict[str, Any], text: str) -> str | None:
+    try:
+        value = json.loads(text, parse_constant=int)  # NaN is no JSON, and int() refuses it
+    except ValueError:
+        return "is not valid JSON"
+    error = next(_dialect(schema)(schema, registry=Registry()).iter_errors(value), None)
+    return f"does not fit its schema at {error.json_path[:200]}: {error.message[:200]}" if error else None
+
+
+def main() -> None:
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for line in sys.stdin.buffer:
+        seconds, schema, text = json.loads(line)
+        # This watchdog needs no interpreter lock, so it also ends a runaway regular expression.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+        try:
+            problem = _flaw(schema) if text is None else _misfit(schema, text)
+        except RecursionError:
+            problem = "cannot be checked, as it is nested too deeply or a $ref leads to itself"
+        except Exception as error:  # such as a $ref to something that is no schema
+            problem = f"cannot be checked ({type(error).__name__})"
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(problem), flush=True)
+
+
+if __name__ == "__main__":
+    main()
