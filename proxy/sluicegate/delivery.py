@@ -17,7 +17,7 @@ from .generation import Generation
 from .job import Job
 from .output import Write
 from .steering import Steering
-from .wire import Wire
+from .wire import Wire, send_whole
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -30,6 +30,15 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
     return web.Response(
         body=orjson.dumps(body), status=status, headers=headers, content_type="application/json"
     )
+
+
+async def _all_or_none(tasks: list[asyncio.Task[None]]) -> None:
+    """None of the tasks outlives this, since a token that came after the accounts would open them again."""
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running)
 
 
 class _Delivery(ABC):
@@ -57,14 +66,13 @@ class _Delivery(ABC):
         outcome = "cancelled"
         try:
             async with job.record.until_shutdown():
-                await asyncio.gather(*tasks)
+                await _all_or_none(tasks)
         except Exception as cause:
             outcome, error = "error", reportable(cause)
             error.withheld_text = "\n\n".join(filter(None, (one.withheld() for one in generations)))
             raise error from None
         finally:
-            for task, generation in zip(tasks, generations, strict=True):
-                task.cancel()
+            for generation in generations:
                 generation.close(outcome)
             self._add_up([generation.usage for generation in generations])
 
@@ -92,7 +100,8 @@ class Whole(_Delivery):
         self._endings: dict[int, Ending] = {}
         await self._generate()
         choices = [(fold(events), self._endings[choice]) for choice, events in enumerate(self._events)]
-        return json_response(self._reply.whole(choices, self._job.record.usage), headers=self._headers)
+        response = json_response(self._reply.whole(choices, self._job.record.usage), headers=self._headers)
+        return await send_whole(request, response, self._job.settings)
 
     def start(self, usage: Usage) -> None:
         """Nothing is sent before the end."""

@@ -31,6 +31,7 @@ async def prepare(chat: Chat, size: int, pool: Pool, record: Record) -> tuple[li
     """Route a chat and build its prompt. The first replica is the one that the prompt was built with."""
     order = pool.route(chat.model, chat.messages)
     replica, tried = order[0], []
+    record.until_end.enter_context(replica.assigned())
     while True:
         record.model = replica.model_name
         replica.backend.check(chat.sampling)

@@ -15,9 +15,8 @@ class JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if (
-            record.exc_info and record.exc_info[0]
-        ):  # its message may quote a request, so only its place is kept
+        # An exception's message may quote a request, so only its place is kept.
+        if record.exc_info and record.exc_info[0]:
             line["exception"] = record.exc_info[0].__name__
             line["traceback"] = traceback.format_tb(record.exc_info[2])
         return orjson.dumps(line).decode()

@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from time import monotonic
 
 from .chat import Json, Usage
@@ -32,6 +32,7 @@ class Record:
         self.hold_seconds = 0.0
         self.usage = Usage()
         self.continuations: list[int] = []  # the cached tokens of each
+        self.until_end = ExitStack()
         self._deadline: asyncio.Timeout | None = None
         self._is_cut_off = False
 
@@ -48,19 +49,15 @@ class Record:
 
     def cut_off(self) -> None:
         self._is_cut_off = True
-        if self._deadline:
+        if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
     @property
     def outcome(self) -> str:
+        if self.error and self.error.status == 429:
+            return "overloaded"
         if self.error:
-            return (
-                "overloaded"
-                if self.error.status == 429
-                else "rejected"
-                if self.error.status < 500
-                else "error"
-            )
+            return "rejected" if self.error.status < 500 else "error"
         return self.finish_reason if self.status else "cancelled"
 
     def fields(self, seconds: float) -> Json:

@@ -16,6 +16,7 @@ from .api.chat_completions import ChatCompletions
 from .api.protocol import Reply, TokenCounter, check
 from .api.routes import PROTOCOLS
 from .backends.pool import Pool
+from .body import MAX_CHAT_VALUES, MAX_RELAYED_VALUES, read_body
 from .chat import Json
 from .contract import Contract
 from .delivery import Streamed, Whole, json_response
@@ -28,7 +29,7 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[web.Request, bytes, Record], Awaitable[web.StreamResponse]]
+Work = Callable[[web.Request, Record], Awaitable[web.StreamResponse]]
 
 
 class Service:
@@ -90,7 +91,7 @@ class Service:
             try:
                 self._authorize(request)
                 self._admit(record, 1)
-                response = await work(request, await self._read(request), record)
+                response = await work(request, record)
             except ConnectionError:
                 return web.Response(status=499)  # nobody is there to see it
             except Exception as error:
@@ -101,6 +102,8 @@ class Service:
                 record.status = response.status
             finally:
                 self._account(record)
+            if self._is_draining:
+                response.force_close()  # so that the client's next try can reach another proxy
             return response
 
         return handle
@@ -110,9 +113,8 @@ class Service:
             return
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-        if not any(
-            hmac.compare_digest(one.encode(errors="replace"), key) for one in offered for key in self._keys
-        ):
+        sent = [one.encode(errors="replace") for one in offered if one]
+        if not any(hmac.compare_digest(one, key) for one in sent for key in self._keys):
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     def _admit(self, record: Record, streams: int) -> None:
@@ -127,23 +129,8 @@ class Service:
         self._streams += streams - record.streams
         record.streams = streams
 
-    async def _read(self, request: web.Request) -> bytes:
-        limit = self.settings.max_body_bytes
-        try:
-            if (request.content_length or 0) <= limit:
-                async with asyncio.timeout(self.settings.idle_timeout):
-                    return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            pass
-        except TimeoutError:
-            raise ApiError(
-                "the request's body did not arrive in time", status=408, code="request_timeout"
-            ) from None
-        except web.RequestPayloadError:
-            raise ApiError("the request's body cannot be decoded", code="invalid_body") from None
-        raise ApiError(f"the request is larger than {limit} bytes", status=413, code="request_too_large")
-
     def _account(self, record: Record) -> None:
+        record.until_end.close()
         self._active.remove(record)
         self._streams -= record.streams
         if not self._active:
@@ -153,9 +140,8 @@ class Service:
         self.metrics.request_duration.labels(record.model, record.api).observe(seconds)
         log.info("request", extra={"fields": record.fields(seconds)})
 
-    async def _chat(
-        self, protocol: type[Reply], request: web.Request, body: bytes, record: Record
-    ) -> web.StreamResponse:
+    async def _chat(self, protocol: type[Reply], request: web.Request, record: Record) -> web.StreamResponse:
+        body = await read_body(request, self.settings, MAX_CHAT_VALUES)
         reply = await compute(len(body), protocol, body, self.settings)
         chat = reply.chat
         check(chat)
@@ -170,7 +156,8 @@ class Service:
         job = Job(chat, model, prompt, replicas, self.pool, self.settings, metrics, record)
         return await (Streamed if reply.stream else Whole)(job, reply, contract).deliver(request)
 
-    async def _relay(self, request: web.Request, body: bytes, record: Record) -> web.StreamResponse:
+    async def _relay(self, request: web.Request, record: Record) -> web.StreamResponse:
+        body = await read_body(request, self.settings, MAX_RELAYED_VALUES)
         return await passthrough.relay(request, body, self.pool, self.settings, record)
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -220,4 +207,6 @@ def _error_response(protocol: type[Reply], error: ApiError, request_id: str | No
     headers = {"X-Request-Id": request_id} if request_id else {}
     if error.status in (429, 503):
         headers["Retry-After"] = "1"
+    elif error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return json_response(protocol.error_body(error), error.status, headers)

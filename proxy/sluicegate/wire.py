@@ -5,6 +5,9 @@ only to send the headers, to wait for a slow client, and to send keep-alives.
 """
 
 import asyncio
+import contextlib
+import socket
+import struct
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -34,6 +37,8 @@ class Wire:
     def open(self, response: web.StreamResponse) -> None:
         """Until this is called, a failure can still get its own HTTP status."""
         self.response = response
+        if not self._is_chunked:
+            response.force_close()  # only that can end the body, even if the client asks for keep-alive
         self._wake.set()
 
     def flush(self, source: Exchange | None) -> None:
@@ -80,7 +85,7 @@ class Wire:
             await self.response.prepare(self._request)
             self._transport, self._sent_at = self._request.transport, self._now()
         elif self._paused:
-            await self._within_patience(self._request.writer.drain())
+            await _within_patience(self._request.writer.drain(), self._request, self._settings)
             while self._paused:
                 self._paused.pop().resume()
         elif self._now() - self._sent_at >= keep_alive_interval:
@@ -89,21 +94,38 @@ class Wire:
                 self.add(self._keep_alive())
         self.flush(None)
 
-    async def _within_patience(self, sending: Coroutine[Any, Any, None]) -> None:
-        try:
-            async with asyncio.timeout(self._settings.idle_timeout):
-                await sending
-        except TimeoutError:
-            self.abort()
-            raise ConnectionResetError("the client stopped reading") from None
-
-    def abort(self) -> None:
-        """Break the connection, which is all that can tell a client that a relayed body is not whole."""
-        if transport := self._request.transport:
-            transport.abort()
-
     async def close(self) -> web.StreamResponse:
         assert self.response
         await self.response.prepare(self._request)
-        await self._within_patience(self.response.write_eof(b"".join(self._pending)))
+        await _within_patience(
+            self.response.write_eof(b"".join(self._pending)), self._request, self._settings
+        )
         return self.response
+
+
+async def send_whole(request: web.Request, response: web.Response, settings: Settings) -> web.Response:
+    """Left to aiohttp, a large body would wait for ever on a stuck client, and a shutdown would not wait."""
+    if (response.content_length or 0) > _BEHIND_BYTES:
+        await response.prepare(request)
+        await _within_patience(response.write_eof(), request, settings)
+    return response
+
+
+async def _within_patience(
+    sending: Coroutine[Any, Any, None], request: web.Request, settings: Settings
+) -> None:
+    try:
+        async with asyncio.timeout(settings.idle_timeout):
+            await sending
+    except TimeoutError:
+        reset(request)
+        raise ConnectionResetError("the client stopped reading") from None
+
+
+def reset(request: web.Request) -> None:
+    """Break the connection. To an HTTP/1.0 client, a plain close would look like the end of a whole body."""
+    if transport := request.transport:
+        with contextlib.suppress(OSError):
+            linger = struct.pack("ii", 1, 0)
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        transport.abort()

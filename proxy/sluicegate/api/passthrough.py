@@ -7,11 +7,12 @@ from ..backends.base import failure
 from ..backends.http import Exchange
 from ..backends.pool import Pool
 from ..backends.replica import Replica
+from ..chat import Json
 from ..errors import ApiError, BackendError
 from ..model import compute
 from ..record import Record
 from ..settings import Settings
-from ..wire import Wire
+from ..wire import Wire, reset
 
 _ANOTHER_MAY_DO_BETTER = (401, 403, 429, 502, 503, 504)
 
@@ -19,6 +20,7 @@ _ANOTHER_MAY_DO_BETTER = (401, 403, 429, 502, 503, 504)
 class _Relay(Exchange):
     def __init__(self, wire: Wire, settings: Settings, record: Record) -> None:
         super().__init__(settings.first_token_timeout)
+        self.max_bytes = settings.max_frame_bytes
         self._wire, self._settings, self._record = wire, settings, record
 
     def receive(self, data: bytes) -> None:
@@ -47,15 +49,17 @@ async def relay(
     except (ValueError, AttributeError):
         raise ApiError("the body is not a JSON object", code="invalid_json") from None
     order = pool.route(name if isinstance(name, str) else None)
+    record.until_end.enter_context(order[0].assigned())
+    if name != order[0].model_name:  # an alias means nothing to the backend
+        body = await compute(len(body), _with_model, fields, order[0].model_name)
+    del fields  # it can be many times the size of the body
     wire = Wire(request, settings)
 
     async def attempt(replica: Replica) -> None:
         record.model, record.backend = replica.model_name, replica.endpoint.name
-        # An alias means nothing to the backend.
-        sent = body if name == replica.model_name else orjson.dumps(fields | {"model": replica.model_name})
         exchange = _Relay(wire, settings, record)
         with replica.busy():
-            await replica.endpoint.send(request.path, sent, exchange, record.headers)
+            await replica.endpoint.send(request.path, body, exchange, record.headers)
         if exchange.status in _ANOTHER_MAY_DO_BETTER:
             raise failure(exchange.status, exchange.json())
         exchange.begin()
@@ -78,5 +82,13 @@ async def relay(
         if not wire.response:
             raise
         record.error = error
-        wire.abort()
+        reset(request)  # nothing else can tell the client that a relayed body is not whole
+        return wire.response
     return await wire.close()
+
+
+def _with_model(fields: Json, model: str) -> bytes:
+    try:
+        return orjson.dumps(fields | {"model": model})
+    except orjson.JSONEncodeError:
+        raise ApiError("the request is nested too deeply", code="too_deep") from None

@@ -22,6 +22,7 @@ _OVERFLOW = re.compile(
     r"|longer than the (model's context|maximum model) length"
     r"|`inputs` (tokens \+|must have less)|exceeds the maximum allowed length"
 )
+_STATED_CONTEXT = re.compile(r"maximum context length is (\d+)")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Backend(ABC):
     path: ClassVar[str]
     sampling_names: ClassVar[Mapping[str, str]]  # the backend's own name for each field that it honours
     max_tokens_at_once: ClassVar[int | None] = None
+    reserved_tokens: ClassVar[int] = 1  # of the context, which a reply cannot ask for
 
     def __init__(self, endpoint: Endpoint, model: str | None = None) -> None:
         self.endpoint = endpoint
@@ -75,6 +77,7 @@ class Backend(ABC):
         self.end_ids: frozenset[int] = frozenset()
         self.adds_bos = False
         self._needs_exact_limit = False
+        self._stated_context = 0  # by a refusal; it can be less than the model's
 
     @abstractmethod
     async def identify(self) -> Identity:
@@ -145,25 +148,33 @@ class Backend(ABC):
             try:
                 return await self._stream(completion, stream, limit)
             except ApiError as error:
-                if (
-                    error.code != CONTEXT_OVERFLOW
-                    or stream.produced
-                    or not (room := await self._room(completion))
-                ):
+                if error.code != CONTEXT_OVERFLOW or stream.produced:
+                    raise
+                if stated := _STATED_CONTEXT.search(error.message):
+                    self._stated_context = int(stated[1])
+                fitted = await self._fitted(completion.prompt, limit)
+                if fitted == limit:
                     raise
                 self._needs_exact_limit = not self.max_tokens_at_once
                 stream.status, stream.body = 0, bytearray()
-        elif limit and limit + len(completion.prompt.encode()) < (self.identity.context or 0):
-            room = limit
         else:
-            room = await self._room(completion) or 1
-        await self._stream(completion, stream, min(room, limit or room))
+            fitted = await self._fitted(completion.prompt, limit)
+        await self._stream(completion, stream, fitted)
 
-    async def _room(self, completion: Completion) -> int:
+    async def _fitted(self, prompt: str, limit: int | None) -> int | None:
+        """The limit, lowered to what the context has left. If nothing is left, the backend will say so."""
+        context = self._stated_context or self.identity.context or 0
+        used = len(prompt.encode()) + 1  # no token is shorter than a byte, but for the BOS
+        if not context or (limit and used + limit + self.reserved_tokens <= context):
+            return limit
         try:
-            return max(0, (self.identity.context or 0) - await self.count(completion.prompt) - 1)
-        except ApiError:
-            return 0
+            used = await self.count(prompt)
+        except BackendError as error:
+            if error.code != "backend_no_route":
+                raise
+        left = context - used
+        room = max(left - self.reserved_tokens, left // 2)
+        return min(room, limit or room) if room > 0 else limit
 
     async def _stream(self, completion: Completion, stream: Stream, limit: int | None) -> None:
         stream.read, stream.limit = self.reader(), limit
@@ -180,6 +191,8 @@ class Backend(ABC):
 
     async def fetch(self, path: str, body: Json | None = None) -> Any:
         reply = await self.endpoint.fetch(path, body, timeout=10 if body is None else 60)
+        if reply.status in (404, 405, 501):
+            raise BackendError(f"the backend has no {path}", "backend_no_route")
         if reply.status != 200:
             error = failure(reply.status, reply.json())
             raise error if isinstance(error, BackendError) else BackendError(f"{path}: {error.message}")
@@ -208,7 +221,8 @@ def failure(status: int, body: Any) -> ApiError:
 
 
 def frame_failure(frame: Json) -> ApiError:
-    code = frame["error"].get("code") if isinstance(frame["error"], dict) else None
+    detail = frame.get("error", frame)
+    code = detail.get("code") if isinstance(detail, dict) else None
     return failure(code if isinstance(code, int) else 500, frame)
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import orjson
 
 from ..chat import Json
-from ..errors import ApiError, BackendError, SetupError
+from ..errors import BackendError, SetupError
 from ..prompt import tokenizer_files
 from .base import Backend, Completion, Identity, Markers, failure, frame_failure, grammar_of, regex_of
 from .stream import Stream
@@ -51,25 +51,32 @@ class Completions(Backend):
         await super().prepare(identity, markers)
         self._ending_tokens = sorted(self.control - (markers.shown - markers.ends), key=len, reverse=True)
         self._codec, self.adds_bos = None, False
-        probe = await self.body(Completion("a", {"temperature": 0}), 4) | {"return_token_ids": True}
-        reply = await self.endpoint.fetch(self.path, probe, timeout=120)
-        if reply.status != 200 and b"tokenizer" not in reply.body.lower():
-            raise failure(reply.status, reply.json())
-        frames = [
-            orjson.loads(line[5:])
-            for line in reply.body.split(b"\n")
-            if line.startswith(b"data:") and b"{" in line
-        ]
-        choices = [choice for frame in frames for choice in frame.get("choices") or ()]
-        has_ids_only = any(one.get("token_ids") for one in choices[:-1]) and not any(
-            one.get("text") for one in choices
-        )
-        if reply.status != 200 or has_ids_only:
+        frames = await self._probe()
+        text, ids = _output_of(frames or [])
+        if frames is None or (len(ids) > 1 and not text):  # one id alone may be a hidden EOS
             self._codec = await asyncio.to_thread(IdCodec, markers.files)
-        elif not choices:
-            raise BackendError("the backend did not stream a completion", "backend_protocol")
+            if not _output_of(await self._probe() or [])[1]:
+                raise SetupError("the backend has no tokenizer, and does not stream token ids either")
         else:
             self.adds_bos = any((frame.get("usage") or {}).get("prompt_tokens", 0) > 1 for frame in frames)
+
+    async def _probe(self) -> list[Json] | None:
+        """The frames of a short completion. None if the backend refuses it for want of a tokenizer."""
+        body = await self.body(Completion("a", {"temperature": 0}), 4) | {"return_token_ids": True}
+        reply = await self.endpoint.fetch(self.path, body, timeout=120)
+        lines = reply.body.split(b"\n")
+        frames = [orjson.loads(line[5:]) for line in lines if line.startswith(b"data:") and b"{" in line]
+        if reply.status == 200 and any(frame.get("choices") for frame in frames):
+            return frames
+        if b"skip_tokenizer_init" in reply.body or (
+            reply.status == 400 and b"tokenizer" in reply.body.lower()
+        ):
+            return None
+        if reply.status != 200:
+            raise failure(reply.status, reply.json())
+        if frames and frames[0].get("error"):
+            raise frame_failure(frames[0])
+        raise BackendError("the backend did not stream a completion", "backend_protocol")
 
     async def _prompt(self, prompt: str) -> str | list[int]:
         return await asyncio.to_thread(self._codec.encode, prompt) if self._codec else self.text(prompt)
@@ -84,13 +91,13 @@ class Completions(Backend):
         return len((await self.fetch("/tokenize", body))["tokens"])
 
     async def body(self, completion: Completion, limit: int | None) -> Json:
+        most = (self.identity.context or max(limit or 0, _UNKNOWN_CONTEXT) + 1) - 1
         body: Json = self.sampling(completion) | {
             "model": self.identity.model,
             "prompt": await self._prompt(completion.prompt),
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-            "max_tokens": limit
-            or (self.identity.context or _UNKNOWN_CONTEXT) - 1,  # left out, it would be 16
+            "max_tokens": min(limit or most, most),  # left out, it would be 16
             "add_special_tokens": False,
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
@@ -120,11 +127,19 @@ class Completions(Backend):
         return functools.partial(self.read, decode=self._codec.decoder()) if self._codec else self.read
 
     def read(self, frame: Any, stream: Stream, decode: Decoder | None = None) -> None:
-        if "error" in frame:
-            raise frame_failure(frame)
+        if "error" in frame or "choices" not in frame:
+            if frame.get("error") or frame.get("object") == "error":
+                raise frame_failure(frame)
+            frame.setdefault("choices", ())
         choice: Json = frame["choices"][0] if frame["choices"] else {"text": ""}
         ids: Sequence[int] = choice.get("token_ids") or ()
-        text = decode(ids) if decode else choice["text"]
+        if decode:
+            for token in ids[:-1]:  # one at a time, so that a stop token's text can be left out
+                stream.produced += 1
+                stream.on_token(decode((token,)), (token,), 1)
+            text = decode(ids := ids[-1:])
+        else:
+            text = choice["text"]
         count = len(ids) or int(bool(text))
         if usage := frame.get("usage"):
             count = usage["completion_tokens"] - stream.produced
@@ -144,6 +159,14 @@ class Completions(Backend):
         return text.removesuffix(ending) if reason == "stop" else text
 
 
+def _output_of(frames: list[Json]) -> tuple[str, list[int]]:
+    choices = [choice for frame in frames for choice in frame.get("choices") or ()]
+    return (
+        "".join(choice.get("text") or "" for choice in choices),
+        [token for choice in choices for token in choice.get("token_ids") or ()],
+    )
+
+
 class Vllm(Completions):
     kind = "vllm"
     health_path = "/health"
@@ -151,8 +174,10 @@ class Vllm(Completions):
     async def own_files(self) -> tokenizer_files.TokenizerFiles | None:
         try:
             return tokenizer_files.from_config("the backend", await self.fetch("/tokenizer_info"))
-        except ApiError:  # it is there only with --enable-tokenizer-info-endpoint
-            return None
+        except BackendError as error:  # it needs --enable-tokenizer-info-endpoint, and a tokenizer
+            if error.code in ("backend_no_route", "backend_error"):
+                return None
+            raise
 
     def _dialect(self, completion: Completion) -> Json:
         if completion.schema is not None:
@@ -163,6 +188,7 @@ class Vllm(Completions):
 class Sglang(Completions):
     kind = "sglang"
     health_path = None  # its /health generates a token, and takes a second
+    reserved_tokens = 64  # speculative decoding counts its drafts against the context
 
     async def identify(self) -> Identity:
         identity = await super().identify()
@@ -170,6 +196,13 @@ class Sglang(Completions):
             raise failure(503, None)
         info = (await self.endpoint.fetch("/model_info")).json() or {}
         return Identity(identity.model, identity.context, info.get("tokenizer_path") or identity.hub_id)
+
+    async def prepare(self, identity: Identity, markers: Markers) -> None:
+        if ((await self.endpoint.fetch("/server_info")).json() or {}).get("allow_auto_truncate"):
+            raise SetupError(
+                "with --allow-auto-truncate, SGLang cuts the end off a long prompt and does not say so"
+            )
+        await super().prepare(identity, markers)
 
     def _dialect(self, completion: Completion) -> Json:
         if completion.schema is not None:

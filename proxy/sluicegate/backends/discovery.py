@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict, deque
 
 from sluicegate_handlers import FamilyError, family_named, load_families
 
@@ -19,8 +20,8 @@ class Discovery:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.families = load_families(settings.family_path)
-        self._known: dict[str, tuple[Identity, Model]] = {}
-        self._lock = asyncio.Lock()
+        self._known: deque[tuple[Identity, Model]] = deque(maxlen=256)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for own in (settings, *settings.models.values()):  # mistakes show at start, with the backend down too
             if own.family:
                 family_named(own.family, self.families)
@@ -30,21 +31,27 @@ class Discovery:
                 template_format(tokenizer_files.read_json(file), str(file), [])
 
     async def __call__(self, backend: Backend, identity: Identity) -> Model:
-        async with self._lock:
-            known_as, model = self._known.get(identity.model, (None, None))
-            if not model or known_as != identity:
-                model = await self._build(backend, identity)
-                self._known[identity.model] = identity, model
+        # Replicas stand in for each other only if they share a Model, whatever their context sizes.
+        origin = Identity(identity.model)
+        if not self._settings.for_model(identity.model).tokenizer:
+            origin = Identity(
+                identity.model, None, identity.hub_id, identity.files or await backend.own_files()
+            )
+        async with self._locks[identity.model]:
+            model = next((model for known, model in self._known if known == origin), None)
+            if not model:
+                model = await self._build(origin)
+                self._known.append((origin, model))
         await backend.prepare(identity, model.markers)
         model.shield.add(backend.control)
         return model
 
-    async def _build(self, backend: Backend, identity: Identity) -> Model:
+    async def _build(self, identity: Identity) -> Model:
         settings = self._settings.for_model(identity.model)
         if settings.tokenizer:
             files = await asyncio.to_thread(tokenizer_files.load, settings.tokenizer)
         else:
-            files = identity.files or await backend.own_files() or TokenizerFiles()
+            files = identity.files or TokenizerFiles()
             source = read_text(settings.chat_template) if settings.chat_template else files.template
             lacks_tokens = not files.special_tokens and any(
                 name in (source or "") for name in ("bos_token", "eos_token")

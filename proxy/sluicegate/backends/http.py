@@ -16,12 +16,13 @@ from yarl import URL
 from ..errors import BackendError
 
 _MAX_HEAD_BYTES = 1 << 16
-_MAX_WHOLE_BYTES = 1 << 28
 _MAX_IDLE_SECONDS = 4  # vLLM and llama.cpp close an idle connection after 5
 
 
 class Exchange:
     """One request's reply. By default the body is collected; a subclass can stream it instead."""
+
+    max_bytes = 1 << 27  # of a collected body; the tokens of a large prompt take the most
 
     def __init__(self, timeout: float) -> None:
         self.status = 0
@@ -36,7 +37,7 @@ class Exchange:
     def receive(self, data: bytes) -> None:
         self.alive_at = self.now()
         self.body += data
-        if len(self.body) > _MAX_WHOLE_BYTES:
+        if len(self.body) > self.max_bytes:
             raise BackendError("the backend's reply is too large", "backend_protocol")
 
     def json(self) -> Any:
@@ -53,12 +54,12 @@ class Exchange:
 
     def pause(self) -> None:
         self.paused = True
-        if self.connection:
+        if self.connection and not self.connection.transport.is_closing():
             self.connection.transport.pause_reading()
 
     def resume(self) -> None:
         self.paused, self.alive_at = False, self.now()
-        if self.connection:
+        if self.connection and not self.connection.transport.is_closing():
             self.connection.transport.resume_reading()
 
     def abort(self, reason: Exception) -> None:
@@ -87,6 +88,8 @@ class _Connection(asyncio.Protocol):
         self.idle_since = 0.0
 
     async def run(self, request: tuple[bytes, bytes], exchange: Exchange) -> None:
+        if self.transport.is_closing():  # as soon as it was made, so no callback is left to say so
+            raise BackendError("the backend closed the connection at once", "backend_disconnected")
         self._exchange, exchange.connection = exchange, self
         self._done = self._loop.create_future()
         self._head_bytes, self._complete, self.reusable = 0, False, False
@@ -97,7 +100,9 @@ class _Connection(asyncio.Protocol):
         finally:
             self._exchange = exchange.connection = None
             self._set_timer(None)
-            if not self.reusable:
+            # A reply can come before all of its request has gone, as a refusal does.
+            if not self.reusable or self.transport.is_closing() or self.transport.get_write_buffer_size():
+                self.reusable = False
                 self.transport.abort()  # which is how a backend learns to stop generating
             elif exchange.paused:
                 self.transport.resume_reading()
@@ -141,6 +146,7 @@ class _Connection(asyncio.Protocol):
         try:
             self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.reusable = False
             self.fail(BackendError("the backend's reply is not valid HTTP", "backend_protocol"))
             return
         if pieces := self._pieces:
@@ -169,10 +175,11 @@ class _Connection(asyncio.Protocol):
         if self._exchange and self._exchange.status:
             self._complete, self.reusable = True, self._parser.should_keep_alive()
 
-    def connection_lost(self, _: Exception | None) -> None:
+    def connection_lost(self, error: Exception | None) -> None:
         exchange = self._exchange
         if (
             exchange
+            and not error
             and exchange.status
             and not exchange.headers.keys() & {b"content-length", b"transfer-encoding"}
         ):
@@ -199,6 +206,7 @@ class Endpoint:
         if key:
             self._headers += f"Authorization: Bearer {key}\r\n"
         self._idle: list[_Connection] = []
+        self._is_retired = False
 
     async def fetch(self, path: str, body: object = None, timeout: float = 10) -> Exchange:
         """GET, or POST if there is a body."""
@@ -228,6 +236,8 @@ class Endpoint:
             if connection.reusable:
                 connection.idle_since = exchange.now()
                 self._idle.append(connection)
+                if self._is_retired:
+                    self.close()
 
     def _take_idle(self, now: Callable[[], float]) -> _Connection | None:
         while self._idle:
@@ -248,6 +258,11 @@ class Endpoint:
             reason = getattr(error, "verify_message", None) or type(error).__name__
             raise BackendError(f"the backend cannot be reached ({reason})", "backend_unreachable") from None
         return connection
+
+    def retire(self) -> None:
+        """Let the exchanges under way finish, and keep no connection after them."""
+        self._is_retired = True
+        self.close()
 
     def close(self, idle_for: float = 0) -> None:
         """Close the kept connections that have not been used lately."""

@@ -30,8 +30,7 @@ class Pool:
         self._settings, self._metrics = settings, metrics
         self._access = [(one, settings.backend_key(one), _tls(one, settings)) for one in settings.backend]
         self._unresolved: set[str] = set()
-        self._is_cluster = len(settings.backend) > 1
-        # A request for one of these waits for its own model, even while only another is up.
+        # While a backend is down, it may be the one that serves any of these, so no other model stands in.
         self._names = {one.model for one in settings.backend if one.model} | settings.models.keys()
         self._names.update(*(own.aliases for own in settings.models.values()))
 
@@ -52,14 +51,16 @@ class Pool:
         watched: dict[str, tuple[Replica, asyncio.Task[None]]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                addresses = await self._addresses(backend.url) or watched.keys()
+                addresses = await self._addresses(backend.url) or set(watched)
                 for address in addresses - watched.keys():
                     replica = self._add(backend, address, key, tls)
                     watched[address] = replica, tasks.create_task(replica.watch(self.discover, interval))
+                is_served = any(watched[address][0].ready for address in addresses)
                 for address in watched.keys() - addresses:
-                    replica, task = watched.pop(address)
-                    self.replicas.remove(replica)
-                    task.cancel()
+                    if is_served or not watched[address][0].ready:  # else it stays until a new one is ready
+                        replica, task = watched.pop(address)
+                        self.replicas.remove(replica)
+                        task.cancel()
                 await asyncio.sleep(interval if watched else min(interval, 1))
 
     def _add(
@@ -71,17 +72,20 @@ class Pool:
         return replica
 
     async def _addresses(self, url: str) -> set[str]:
+        host = URL(url).raw_host or ""
         try:
-            found = await asyncio.to_thread(
-                socket.getaddrinfo, URL(url).raw_host, None, type=socket.SOCK_STREAM
-            )
-        except OSError as error:
+            found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
             if url not in self._unresolved:
                 log.warning("backend not ready", extra={"fields": {"backend": url, "problem": str(error)}})
             self._unresolved.add(url)
             return set()
         self._unresolved.discard(url)
-        return {str(entry[4][0]) for entry in found}
+        addresses = {str(entry[4][0]) for entry in found}
+        ipv4 = {address for address in addresses if ":" not in address}
+        if len(ipv4) == 1 and len(addresses) == 2:
+            return {host}  # one server that may listen on either, as at `localhost`
+        return ipv4 or addresses  # with both kinds, each server is there twice
 
     def models(self) -> dict[str, Model]:
         """The models that have been discovered, under their names and aliases."""
@@ -98,8 +102,8 @@ class Pool:
             # Rendezvous hashing: every proxy picks the same replica, with no state shared between them.
             key = _conversation(messages)
             ready.sort(key=lambda one: hashlib.blake2b(one.endpoint.name.encode(), key=key).digest())
-            tolerated = 4 + 1.5 * min(one.in_flight for one in ready) if messages else 0
-            ready.sort(key=lambda one: max(0, one.in_flight - tolerated))
+            tolerated = 4 + 1.5 * min(one.load for one in ready) if messages else 0
+            ready.sort(key=lambda one: max(0, one.load - tolerated))
         return ready
 
     def _serving(self, name: str) -> list[Replica]:
@@ -107,12 +111,10 @@ class Pool:
         self._names |= models.keys()
         if name in models:
             return [one for one in self.replicas if one.ready and one.model_name == models[name].name]
-        if len({model.name for model in models.values()}) <= 1 and not (
-            name in self._names and self._is_cluster
-        ):
-            return [one for one in self.replicas if one.ready]  # with one model, any name reaches it
-        if name in self._names:
+        if name in self._names and (self._unresolved or not all(one.ready for one in self.replicas)):
             return []
+        if len({model.name for model in models.values()}) <= 1:
+            return [one for one in self.replicas if one.ready]  # with one model, any name reaches it
         message = f"model: there is no such model; there are {', '.join(sorted(models))}"
         raise ApiError(message, status=404, code="model_not_found", param="model")
 

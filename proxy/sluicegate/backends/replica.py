@@ -28,6 +28,7 @@ class Replica:
         self.ready = False
         self.problem = "not checked yet"
         self.in_flight = 0
+        self._assigned = 0
         self.model_name = ""
         self._kind, self._wanted_model, self._metrics = kind, wanted_model, metrics
         self._doubted = False
@@ -46,12 +47,13 @@ class Replica:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(interval if self.ready else pause):
                         await self._check_soon.wait()
-                    await asyncio.sleep(
-                        min(interval, 0.5)
-                    )  # a replica that fails every request must not flap fast
+                    # A replica that fails every request must not flap fast.
+                    await asyncio.sleep(min(interval, 0.5))
         finally:
-            self.endpoint.close()
+            self.ready = False
+            self.endpoint.retire()
             self._unpublish()
+            self._metrics.backend_failures.remove_by_labels({"backend": self.endpoint.name})
 
     async def check(self, discover: Discover) -> None:
         try:
@@ -64,7 +66,7 @@ class Replica:
             )
             if not self._doubted:
                 self._eject(str(error))
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
+        except Exception as error:  # whatever one replica answers, the pool must go on
             log.debug("unexpected answer", exc_info=True)
             self._eject(f"its answers are not those of its kind of backend ({error!r})")
         else:
@@ -108,6 +110,19 @@ class Replica:
             yield
         finally:
             self.in_flight -= 1
+
+    @contextlib.contextmanager
+    def assigned(self) -> Iterator[None]:
+        """Counts from the moment of routing, so that the requests of a burst see each other."""
+        self._assigned += 1
+        try:
+            yield
+        finally:
+            self._assigned -= 1
+
+    @property
+    def load(self) -> int:
+        return max(self.in_flight, self._assigned)
 
     def _publish(self) -> None:
         labels = (self.model_name, self.endpoint.name)

@@ -22,6 +22,7 @@ class Stream(Exchange):
     def __init__(self, on_token: OnToken, after_read: Callable[[Exchange], None], settings: Settings) -> None:
         super().__init__(settings.first_token_timeout)
         self.on_token = on_token
+        self.max_bytes = settings.max_frame_bytes
         self.read: Callable[[Any, Stream], None]
         self.limit: int | None = None  # the most tokens that were asked for
         self.produced = 0
@@ -49,18 +50,17 @@ class Stream(Exchange):
             self._rest.clear()
         if rest:
             self._rest += rest
-        limit = self._settings.max_frame_bytes
+        limit = self.max_bytes
         for line in lines:
             if len(line) > limit:
                 raise self._oversized()
             if line.startswith(b"data:"):
                 try:
                     self.read(loads(line[5:]), self)
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    if line[5:].strip() != b"[DONE]":
-                        raise BackendError(
-                            "the backend sent a malformed frame", "backend_protocol"
-                        ) from error
+                except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+                    if line[5:].strip() in (b"[DONE]", b""):
+                        continue
+                    raise BackendError("the backend sent a malformed frame", "backend_protocol") from error
                 self.alive_at = self.now()
         if len(self._rest) > limit:
             raise self._oversized()
@@ -70,6 +70,4 @@ class Stream(Exchange):
         self._after_read(self)
 
     def _oversized(self) -> BackendError:
-        return BackendError(
-            f"a backend frame is over {self._settings.max_frame_bytes} bytes", "backend_protocol"
-        )
+        return BackendError(f"a backend frame is over {self.max_bytes} bytes", "backend_protocol")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..chat import Json
-from .base import Backend, Completion, Identity, Markers, failure, regex_of
+from .base import INVISIBLE_BREAK, Backend, Completion, Identity, Markers, failure, regex_of
 from .stream import Stream
 
 # On this route, errors come in a frame under HTTP 200.
@@ -20,16 +20,23 @@ class Tgi(Backend):
     }
     # Past this, TGI resubmits the text without its control tokens, and overshoots the limit.
     max_tokens_at_once = 1024
+    _may_see_images = True
 
     async def identify(self) -> Identity:
         await self.fetch("/health")
         info = await self.fetch("/info")
+        self._may_see_images = info.get("model_pipeline_tag") != "text-generation"
         return Identity(self.wanted_model or info["model_id"], info.get("max_total_tokens"), info["model_id"])
 
     async def prepare(self, identity: Identity, markers: Markers) -> None:
         await super().prepare(identity, markers)
         first = (await self.fetch("/tokenize", {"inputs": "a"}))[0]
         self.adds_bos = first["start"] == first["stop"]
+
+    def text(self, prompt: str) -> str:
+        """For a vision model, TGI takes this Markdown as an image, and fetches its URL."""
+        text = super().text(prompt)
+        return text.replace("![](", f"!{INVISIBLE_BREAK}[](") if self._may_see_images else text
 
     async def count(self, prompt: str) -> int:
         return len(await self.fetch("/tokenize", {"inputs": self.text(prompt)}))

@@ -1,33 +1,70 @@
 """For backends that run without a tokenizer, and so take and give only token ids."""
 
+import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import SetupError
 from ..prompt.shield import SEAM
 from ..prompt.tokenizer_files import TokenizerFiles
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 Decoder = Callable[[Sequence[int]], str]
+
+_NEED = "the backend streams token ids and no text, which needs"
 
 
 class IdCodec:
+    """SentencePiece puts a space at the start of a text, and takes one off again when it decodes.
+
+    Neither must happen in the middle of one, so what follows a seam or a prompt is treated after a newline.
+    """
+
     def __init__(self, files: TokenizerFiles) -> None:
-        need = "the backend streams token ids and no text, which needs"
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise SetupError(f"{need} Sluicegate's `tokenizers` extra") from None
         file = files.find("tokenizer.json")
         if not file:
-            raise SetupError(f"{need} --tokenizer with a tokenizer.json")
-        self._tokenizer = Tokenizer.from_file(str(file))
+            raise SetupError(f"{_NEED} --tokenizer with a tokenizer.json")
+        self._tokenizer = _load(file)
+        self._newline: list[int] = self._tokenizer.encode("\n", add_special_tokens=False).ids
 
     def encode(self, prompt: str) -> list[int]:
-        parts = self._tokenizer.encode_batch(prompt.split(SEAM), add_special_tokens=False)
-        return [token for part in parts for token in part.ids]
+        first, *others = prompt.split(SEAM)
+        texts = [first, *("\n" + text for text in others)]
+        # Unlike `encode`, this lets other threads run.
+        start, *parts = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        ids: list[int] = start.ids
+        skip = len(self._newline)
+        for text, part in zip(others, (part.ids for part in parts), strict=True):
+            is_apart = part[:skip] == self._newline
+            ids += part[skip:] if is_apart else self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
 
     def decoder(self) -> Decoder:
         """Decodes one stream, keeping back the bytes of an unfinished character."""
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream(skip_special_tokens=False)
-        return lambda ids: "".join(stream.step(self._tokenizer, token) or "" for token in ids)
+
+        def decode(ids: Sequence[int]) -> str:
+            return "".join(stream.step(self._tokenizer, token) or "" for token in ids)
+
+        decode(self._newline)
+        return decode
+
+
+@functools.lru_cache(8)  # a tokenizer is large, and a model's replicas can share one
+def _load(file: Path) -> "Tokenizer":
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise SetupError(f"{_NEED} Sluicegate's `tokenizers` extra") from None
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{file}: {error}") from None
+    tokenizer.no_truncation()  # some files still carry the settings of their training run
+    tokenizer.no_padding()
+    return tokenizer

@@ -39,7 +39,18 @@ async def until_signal() -> None:
     await received.wait()
 
 
+def _allow_open_files() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1,024."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource  # not on Windows
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = 1 << 16 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
 async def serve(settings: Settings) -> None:
+    _allow_open_files()
     service = Service(settings)
     async with listening(service.app(), settings.host, settings.port) as url:
         log.info("listening", extra={"fields": {"url": url}})

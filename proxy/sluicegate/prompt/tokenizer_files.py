@@ -19,9 +19,7 @@ class TokenizerFiles:
     template: str | None = None
     tool_template: str | None = None  # used in its place for requests with tools
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token, eos_token and the like
-    added_tokens: Mapping[str, tuple[int, bool]] = field(
-        default_factory=dict
-    )  # id, and whether it is special
+    added_tokens: Mapping[str, tuple[int, bool]] = field(default_factory=dict)  # id, and if it is special
     end_ids: tuple[int, ...] = ()
     response_template: Json | None = None
     find: Callable[[str], Path | None] = lambda _: None  # another of the model's files
@@ -42,7 +40,8 @@ def load(source: str) -> TokenizerFiles:
     find = _in_folder(folder) if folder.is_dir() else _on_hub(source)
     config_file = find("tokenizer_config.json")
     if not config_file:
-        raise SetupError(f"{source} has no tokenizer_config.json")
+        where = "" if folder.is_dir() else "is no folder, and the hub or its cache "
+        raise SetupError(f"{source} {where}has no tokenizer_config.json")
     config = read_json(find("special_tokens_map.json")) | read_json(config_file)
     if not config.get("added_tokens_decoder"):  # newer models list them only in the large file
         added = read_json(find("tokenizer.json")).get("added_tokens", ())
@@ -72,13 +71,12 @@ def from_config(
             for key, value in config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        added = (config.get("added_tokens_decoder") or {}).items()
         return TokenizerFiles(
             origin,
             templates.get("default"),
             templates.get("tool_use"),
             {key: value if isinstance(value, str) else value["content"] for key, value in named.items()},
-            {token["content"]: (int(number), bool(token.get("special"))) for number, token in added},
+            _added_tokens(config),
             (end_ids,) if isinstance(end_ids, int) else tuple(end_ids or ()),
             config.get("response_template"),
             find or TokenizerFiles.find,
@@ -87,20 +85,39 @@ def from_config(
         raise SetupError(f"{origin}: the tokenizer's config is malformed ({error!r})") from None
 
 
+def _added_tokens(config: Json) -> dict[str, tuple[int, bool]]:
+    listed = [*(config.get("additional_special_tokens") or ()), *(config.get("extra_special_tokens") or ())]
+    added = {}
+    for number, token in (config.get("added_tokens_decoder") or {}).items():
+        if isinstance(token, str):  # vLLM gives only the text
+            added[token] = int(number), token in listed or token.startswith(("<|", "<｜"))
+        else:
+            added[token["content"]] = int(number), bool(token.get("special"))
+    return added
+
+
 def _in_folder(folder: Path) -> Callable[[str], Path | None]:
     return lambda name: folder / name if (folder / name).is_file() else None
 
 
 def _on_hub(repository: str) -> Callable[[str], Path | None]:
-    from huggingface_hub import errors, hf_hub_download  # slow to import, and seldom needed
+    import huggingface_hub as hub  # slow to import, and seldom needed
+    from huggingface_hub import constants, errors
 
     def find(name: str) -> Path | None:
         try:
-            return Path(hf_hub_download(repository, name))
-        except errors.EntryNotFoundError:
+            return Path(hub.hf_hub_download(repository, name))
+        except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
+            # To take an outage for a missing file could mean going on with the wrong template.
+            if isinstance(error, errors.LocalEntryNotFoundError) and (
+                constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(repository, name) is not None
+            ):
+                return None
             reason = str(error).strip().partition("\n")[0]
-            raise SetupError(f"{repository} is no folder, and the hub did not give it: {reason}") from None
+            raise SetupError(
+                f"{repository} is no folder, and the hub did not give {name}: {reason}"
+            ) from None
 
     return find
