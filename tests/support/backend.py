@@ -50,6 +50,7 @@ class Backend:
         self.open_streams = 0
         self.tokens_sent = 0
         self.healthy = True
+        self.overrides = {}  # a handler by path, in place of the protocol's own; None for no such route
         self.port = 0
         self._runner = None
 
@@ -80,7 +81,8 @@ class Backend:
                 return web.json_response({"error": "Unauthorized"}, status=401)
             if not self.healthy:
                 return web.json_response({"error": {"message": "Loading model", "code": 503}}, status=503)
-            return await handler(request)
+            handler = self.overrides.get(request.path, handler)
+            return await handler(request) if handler else web.Response(status=404)
 
         app = web.Application(client_max_size=1 << 27, middlewares=[guard])
         for path, handler in {"/health": dict, **self.routes()}.items():

@@ -1,0 +1,111 @@
+"""Keys on both sides, TLS, and what the log may say."""
+
+import json
+import logging
+import ssl
+
+import pytest
+import trustme
+from aiohttp import web
+
+from sluicegate.errors import SetupError
+from sluicegate.logs import JsonFormatter
+from sluicegate.server import Service
+from sluicegate.settings import Settings
+from support.backend import RESET, LlamaCpp
+from support.proxy import THINKING_OFF, eventually
+
+
+async def test_clients_need_a_key_from_the_environment_or_a_file(start, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLUICEGATE_API_KEY", "one,two")
+    (tmp_path / "keys").write_text("three\r\nfour\n")
+    backend, proxy = await start(api_key_file=tmp_path / "keys")
+    for wrong in ({}, {"Authorization": "Bearer on"}, {"Authorization": "Basic one"}, {"X-Api-Key": "twö"}):
+        assert (await proxy.chat(headers=wrong)).error["code"] == "invalid_api_key"
+    for method, path in (
+        ("POST", "/v1/completions"),
+        ("GET", "/v1/models"),
+        ("GET", "/v1/models/test-model"),
+    ):
+        response = await proxy.http.request(method, proxy.url + path)
+        assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert not backend.asks
+    for right in ({"Authorization": "Bearer one"}, {"Authorization": "bearer three"}, {"X-Api-Key": "four"}):
+        assert (await proxy.chat(headers=right)).content == "ok"
+    for path in ("/health", "/livez", "/metrics"):
+        assert (await proxy.http.get(proxy.url + path)).status == 200
+
+
+async def test_an_empty_key_lets_nobody_in(start):
+    _, proxy = await start(api_key=[""])
+    assert (await proxy.chat()).status == 401
+
+
+def test_a_backends_key_is_not_lent_to_the_network_by_accident():
+    lending = {"backend": ["http://127.0.0.1:1"], "backend_api_key": "secret", "host": "0.0.0.0"}
+    with pytest.raises(SetupError, match="allow_anonymous"):
+        Service(Settings.load(**lending))
+    for remedy in ({"api_key": "k"}, {"allow_anonymous": True}, {"host": "::1"}, {"backend_api_key": None}):
+        assert Service(Settings.load(**lending | remedy)).app().router.routes()
+
+
+@pytest.mark.parametrize(
+    ("certified", "is_trusted", "key", "problem"),
+    [
+        ("localhost", True, "secret", ""),
+        ("localhost", True, "wrong", "refused the proxy's key"),
+        ("localhost", False, "secret", "certificate"),
+        ("other.test", True, "secret", "mismatch"),
+    ],
+)
+async def test_a_backend_behind_tls_a_prefix_and_a_key(
+    start_proxy, cleanup, tmp_path, certified, is_trusted, key, problem
+):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(certified).configure_cert(context)
+    (authority if is_trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    backend = await LlamaCpp(key="secret").start(prefix="/team/a", ssl_context=context)
+    cleanup.push_async_callback(backend.stop)
+    entry = {
+        "url": f"https://localhost:{backend.port}/team/a/v1/",
+        "api_key": key,
+        "ca_file": tmp_path / "ca.pem",
+    }
+    proxy = await start_proxy(backend=[entry], wait=not problem)
+    await eventually(lambda: any(problem in one.problem for one in proxy.service.pool.replicas))
+    result = await proxy.chat(headers={"Authorization": "Bearer clients-own"})
+    assert (result.status, result.content) == ((503, "") if problem else (200, "ok"))
+
+
+async def test_each_request_logs_one_line_with_no_prompt_reply_or_key(start_backend, start_proxy, caplog):
+    caplog.set_level(logging.DEBUG, "sluicegate")
+    backend = await start_backend(template="always_thinks", key="PRIVATE-1")
+    proxy = await start_proxy(backend, backend_api_key="PRIVATE-1", api_key="PRIVATE-2")
+
+    async def ask(name, key="PRIVATE-2", **fields):
+        headers = {"X-Request-Id": name, "X-Api-Key": key}
+        await proxy.chat(headers=headers, messages=[{"role": "user", "content": "PRIVATE-3"}], **fields)
+
+    backend.say("PRIVATE-4", 0.05, "</think>PRIVATE-5")
+    await ask("held", **THINKING_OFF)
+    await ask("stranger", key="PRIVATE-6")
+    await ask("invalid", **{"PRIVATE-7": 1})
+    backend.say("PRIVATE-4", RESET)
+    await ask("broken", **THINKING_OFF)
+    backend.script = lambda ask: web.json_response({"error": ask.prompt}, status=500)
+    await ask("quoted")
+
+    log = [JsonFormatter().format(record) for record in caplog.records]
+    lines = [line for line in map(json.loads, log) if line["message"] == "request"]
+    assert [
+        (line["id"], line["status"], line["outcome"], line["hold_seconds"] > 0) for line in lines[:3]
+    ] == [
+        ("held", 200, "stop", True),
+        ("stranger", 401, "rejected", False),
+        ("invalid", 400, "rejected", False),
+    ]
+    assert [(line["id"], line["outcome"], line["error"]) for line in lines[3:]] == [
+        ("broken", "error", "backend_disconnected"),
+        ("quoted", "error", "backend_error"),
+    ]
+    assert "PRIVATE" not in "".join(log)

@@ -1,0 +1,109 @@
+"""Each limit refuses what is past it, and lets by what coding agents send."""
+
+import asyncio
+import gzip
+import json
+
+import pytest
+
+from sluicegate.api.protocol import MAX_CHOICES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOOLS
+from sluicegate.body import MAX_CHAT_VALUES
+from support.backend import STALL
+from support.proxy import QUESTION, THINKING_OFF, eventually, tool
+from support.sockets import endless, request_bytes, send_raw, settled
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "string"}
+
+
+async def test_an_agents_large_request_is_served(start_backend, start_proxy):
+    backend = await start_backend("vllm", context=10_000_000)
+    proxy = await start_proxy(backend)
+    tools = [tool(f"tool_{number}", path="string", rows=nested(10)) for number in range(500)]
+    table = '1,"a\\",[{}],' * MAX_CHAT_VALUES  # inside a string, these are no values
+    result = await proxy.chat(messages=[{"role": "user", "content": table}], tools=tools)
+    assert (result.content, table in backend.asks[0].prompt) == ("ok", True)
+
+
+async def test_a_body_past_the_limit_is_refused_however_it_comes(start, cleanup):
+    _, proxy = await start(max_body_bytes=10_000)
+    body = json.dumps({"messages": [{"role": "user", "content": "x" * 20_000}]}).encode()
+
+    async def chunks():
+        yield body
+
+    for path in ("/v1/chat/completions", "/v1/completions"):
+        for data, headers in (
+            (body, {}),
+            (chunks(), {}),
+            (gzip.compress(body), {"Content-Encoding": "gzip"}),
+        ):
+            response = await proxy.http.post(proxy.url + path, data=data, headers=headers)
+            assert (response.status, (await response.json())["error"]["code"]) == (413, "request_too_large")
+    reader, _ = await send_raw(proxy, cleanup, request_bytes(user="x" * 20_000)[:200])
+    assert b" 413 " in await reader.readline()  # with no wait for the rest
+    await settled(proxy)
+
+
+async def test_a_body_that_never_comes_times_out(start, cleanup):
+    _, proxy = await start(idle_timeout=0.05)
+    reader, _ = await send_raw(proxy, cleanup, request_bytes()[:-5])
+    assert b" 408 " in await reader.readline()
+    await settled(proxy)
+
+
+async def test_requests_past_a_limit_never_reach_the_backend(start):
+    backend, proxy = await start()
+    for fields, status in [
+        ({"n": MAX_CHOICES + 1}, 400),
+        ({"stop": [f"s{number}" for number in range(MAX_STOP_STRINGS + 1)]}, 400),
+        ({"stop": "s" * (MAX_STOP_CHARACTERS + 1)}, 400),
+        ({"tools": [tool(f"t{number}") for number in range(MAX_TOOLS + 1)]}, 400),
+        ({"tools": [tool("deep", rows=nested(70))]}, 400),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(70)}}}, 400),
+        ({"chat_template_kwargs": nested(70)}, 400),
+        ({"messages": [0] * (MAX_CHAT_VALUES + 1)}, 413),
+        ({"messages": [""] * (MAX_CHAT_VALUES * 3)}, 413),
+    ]:
+        assert (await proxy.chat(**fields)).status == status, list(fields)
+    assert (await proxy.http.post(proxy.url + "/v1/chat/completions", data=b"[" * 100_000)).status == 400
+    assert not backend.asks
+    stops = [f"{number:032}" for number in range(MAX_STOP_STRINGS)]
+    assert (await proxy.chat(n=MAX_CHOICES, stop=stops)).content == "ok"
+    await settled(proxy, backend)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_withheld_text_is_bounded_and_not_lost(start, stream):
+    backend, proxy = await start("always_thinks", max_withheld_bytes=25_000)
+    backend.script = endless
+    result = await proxy.chat(stream=stream, **THINKING_OFF)
+    assert (result.content, result.error["code"]) == ("", "withheld_too_large")
+    assert result.error["withheld_text"].split() == ["word"] * 6000
+    await settled(proxy, backend)
+
+
+async def test_a_frame_may_be_far_longer_than_a_read(start):
+    backend, proxy = await start()
+    backend.script = lambda ask: ["é" * 500_000]
+    assert (await proxy.chat()).content == "é" * 500_000
+
+
+async def test_streams_past_the_limit_are_told_to_retry(start):
+    backend, proxy = await start(max_streams=3)
+    backend.say(STALL)
+    waiting = [asyncio.create_task(proxy.chat(n=2))]
+    await eventually(lambda: backend.open_streams == 2)
+    assert (await proxy.chat(n=2)).error["code"] == "too_many_streams"
+    waiting.append(asyncio.create_task(proxy.chat(stream=False)))
+    await eventually(lambda: backend.open_streams == 3)
+    for path in ("/v1/chat/completions", "/v1/completions"):
+        response = await proxy.http.post(proxy.url + path, json={"messages": QUESTION})
+        assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    assert await proxy.is_ready()
+    for task in waiting:
+        task.cancel()
+    await settled(proxy, backend)
+    backend.say("ok")
+    assert (await proxy.chat(n=3)).content == "ok"
