@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions reply."""
 
-import secrets
 import time
 from collections.abc import Sequence
 
@@ -12,13 +11,9 @@ from ..chat import Ending, Json, Usage
 from ..errors import ApiError
 from ..settings import Settings
 from .chat_request import ChatRequest
-from .protocol import Encode, Reply, read_request
+from .protocol import Encode, Reply, new_id, read_request
 
 _SLOT = "\0"  # stands for an event's text while the frame around it is encoded
-
-
-def call_id() -> str:
-    return "call_" + secrets.token_hex(12)
 
 
 class ChatCompletions(Reply):
@@ -30,7 +25,7 @@ class ChatCompletions(Reply):
         self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
         field = settings.reasoning_field
         self._reasoning_fields = ("reasoning_content", "reasoning") if field == "both" else (field,)
-        self._id, self._created = "chatcmpl-" + secrets.token_hex(12), int(time.time())
+        self._id, self._created = new_id("chatcmpl-"), int(time.time())
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -119,7 +114,7 @@ def _frame(value: Json) -> bytes:
 
 
 def _call(name: str, arguments: str) -> Json:
-    return {"id": call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _usage(usage: Usage) -> Json:

@@ -2,14 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt
 
 from ..chat import Chat, Json, past_call
 from ..errors import invalid, refusal
-from .protocol import MAX_CHOICES, Echo, Fields, TokenCount, ToolName
+from .protocol import MAX_CHOICES, Echo, Effort, Fields, Request, TokenCount, ToolName, not_text, read_part
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
@@ -81,20 +79,6 @@ class _StreamOptions(Fields):
     include_obfuscation: Literal[False] | None = None
 
 
-class _Sampling(Fields):
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    logit_bias: (
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
-
-
 # Fields that are accepted only with a value that asks for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
@@ -114,10 +98,8 @@ _HINTS = frozenset(
 )
 
 
-class ChatRequest(_Sampling, extra="allow"):
+class ChatRequest(Request):
     messages: list[_Message]
-    model: str | None = None
-    stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: TokenCount | None = None
@@ -131,28 +113,24 @@ class ChatRequest(_Sampling, extra="allow"):
     reasoning_effort: Effort | None = None
     thinking_token_budget: NonNegativeInt | None = None
     include_reasoning: bool | None = None
-    chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
     def chat(self) -> Chat:
-        for name, value in (self.model_extra or {}).items():
-            if value is not None and name not in _HINTS and value not in _UNSUPPORTED.get(name, ()):
-                raise refusal(name, "this field is not supported")
+        self.refuse_extras(_HINTS, _UNSUPPORTED)
         if self.continue_final_message and self.add_generation_prompt:
             raise invalid("add_generation_prompt", "cannot be true along with continue_final_message")
-        variables = self.chat_template_kwargs or {}
         chat = Chat(
             [_message(position, message) for position, message in enumerate(self.messages)],
             self.model,
             [_tool(position, tool) for position, tool in enumerate(self.tools or ())],
             parallel_calls=self.parallel_tool_calls is not False,
             answer_schema=self._answer_schema(),
-            thinking=False if self.reasoning_effort == "none" else thinking_switch(variables),
+            thinking=False if self.reasoning_effort == "none" else self.thinking_switch(),
             effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
             thinking_budget=self.thinking_token_budget,
             include_reasoning=self.include_reasoning is not False,
-            variables=variables,
+            variables=self.chat_template_kwargs or {},
             prefill=bool(self.continue_final_message),
             add_generation_prompt=bool(self.continue_final_message)
             or self.add_generation_prompt is not False,
@@ -160,9 +138,7 @@ class ChatRequest(_Sampling, extra="allow"):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
             stop_token_ids=self.stop_token_ids or [],
-            sampling={
-                name: value for name in _Sampling.model_fields if (value := getattr(self, name)) is not None
-            },
+            sampling=self.sampling(),
         )
         self._choose_tools(chat)
         return chat
@@ -194,23 +170,12 @@ class ChatRequest(_Sampling, extra="allow"):
                 raise invalid(f"tool_choice.{kind}", "is required for this type")
 
 
-def thinking_switch(variables: Json) -> bool | None:
-    for name in ("enable_thinking", "thinking"):
-        if isinstance(switch := variables.get(name), bool):
-            return switch
-        if switch is not None:
-            raise invalid(f"chat_template_kwargs.{name}", "should be true or false")
-    return None
-
-
 def _message(position: int, message: _Message) -> Json:
     content = message.content or ""
     if not isinstance(content, str):
         for number, part in enumerate(content):
             if part.text is None and part.refusal is None:
-                raise refusal(
-                    f"messages.{position}.content.{number}", f"only text is supported, not {part.type[:40]}"
-                )
+                raise not_text(f"messages.{position}.content.{number}", part.type)
         content = "\n".join(part.text or part.refusal or "" for part in content)
     if message.audio or message.function_call:
         raise refusal(
@@ -237,10 +202,5 @@ def _message(position: int, message: _Message) -> Json:
 def _tool(position: int, tool: Json) -> Json:
     if tool.get("type") != "function":
         raise refusal(f"tools.{position}.type", "only function tools are supported")
-    try:
-        _Function.model_validate(tool.get("function"))
-    except ValidationError as error:
-        mistake = error.errors()[0]
-        problem = mistake["msg"] if mistake["loc"] else "should be an object"
-        raise invalid(".".join(map(str, ("tools", position, "function", *mistake["loc"]))), problem) from None
+    read_part(_Function, tool.get("function"), f"tools.{position}.function")
     return tool

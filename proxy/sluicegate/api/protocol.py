@@ -1,8 +1,9 @@
 """What a client protocol provides. Parsing, holding and continuing are not among it."""
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, ClassVar, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -19,6 +20,8 @@ MAX_TOOLS = 2048
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 TokenCount = Annotated[int, Field(gt=0, lt=1 << 31)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 Encode = Callable[[Kind, str], bytes]
 
 
@@ -82,10 +85,50 @@ class Echo(BaseModel):
     model_config = ConfigDict(extra="ignore", defer_build=True)
 
 
-Request = TypeVar("Request", bound=BaseModel)
+class _Sampling(Fields):
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    logit_bias: (
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = None
 
 
-def read_request(kind: type[Request], body: bytes) -> Request:
+class Request(_Sampling, extra="allow"):
+    """The fields that every protocol has, or takes as extensions."""
+
+    model: str | None = None
+    stream: bool | None = None
+    chat_template_kwargs: Json | None = None
+
+    def refuse_extras(self, hints: Collection[str], harmless: Mapping[str, tuple[object, ...]]) -> None:
+        """Of the undeclared fields, only hints are let by, and values that ask for nothing."""
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and name not in hints and value not in harmless.get(name, ()):
+                raise refusal(name, "this field is not supported")
+
+    def sampling(self) -> Json:
+        return {name: value for name in _Sampling.model_fields if (value := getattr(self, name)) is not None}
+
+    def thinking_switch(self) -> bool | None:
+        for name in ("enable_thinking", "thinking"):
+            if isinstance(switch := (self.chat_template_kwargs or {}).get(name), bool):
+                return switch
+            if switch is not None:
+                raise invalid(f"chat_template_kwargs.{name}", "should be true or false")
+        return None
+
+
+Shape = TypeVar("Shape", bound=BaseModel)
+Value = TypeVar("Value")
+
+
+def read_request(kind: type[Shape], body: bytes) -> Shape:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
@@ -95,16 +138,54 @@ def read_request(kind: type[Request], body: bytes) -> Request:
             (one for one in mistakes if one["loc"][:1] == mistakes[0]["loc"][:1]),
             key=lambda one: len(one["loc"]),
         )
-        steps = [
-            str(step)
-            for step in mistake["loc"]
-            if not (isinstance(step, str) and ("[" in step or step == "str"))
-        ]
+        steps = _path(mistake["loc"])
         if not steps:
             raise ApiError(f"the body is not a JSON object: {mistake['msg']}", code="invalid_json") from None
         if mistake["type"] == "extra_forbidden":
             raise refusal(".".join(steps), "this field is not supported") from None
         raise invalid(".".join(steps), mistake["msg"].removeprefix("Value error, ")) from None
+
+
+def _path(location: Sequence[int | str]) -> list[str]:
+    """Pydantic's location, without the names of the types that it tried in a union."""
+    steps = [str(step) for step in location]
+    inner = [step for step in steps[:-1] if not step.lstrip("_")[:1].isupper()]
+    return [step for step in inner + steps[-1:] if "[" not in step and step != "str"]
+
+
+def read_part(kind: type[Shape], value: object, param: str) -> Shape:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        problem = mistake["msg"] if mistake["loc"] else "should be an object"
+        raise invalid(".".join(map(str, (param, *mistake["loc"]))), problem) from None
+
+
+def required(value: Value | None, param: str) -> Value:
+    if value is None:
+        raise invalid(param, "is required for this type")
+    return value
+
+
+def not_text(param: str, kind: str) -> ApiError:
+    return refusal(param, f"only text is supported, not {kind[:40]}")
+
+
+def renamed(error: ApiError, names: Mapping[str, str]) -> ApiError:
+    """Shared code calls a field by its name in Chat Completions. `names` gives another protocol's."""
+    if not error.param or not (name := names.get(error.param)):
+        return error
+    message = error.message
+    if message.startswith(f"{error.param}: "):
+        message = name + message.removeprefix(error.param)
+    copy = ApiError(message, status=error.status, code=error.code, param=name)
+    copy.withheld_text = error.withheld_text
+    return copy
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def check(chat: Chat) -> None:
