@@ -1,0 +1,201 @@
+"""Requests in the shapes that coding agents send, with texts and values of our own.
+
+Codex CLI's shapes were seen from version 0.177.4. Claude Code's come from the SDK's types and public reports.
+"""
+
+import pytest
+
+from support.agents import call, post
+
+COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "additionalProperties": False}
+THOUGHT = "<think>\nList them.\n</think>\n\nLooking."
+
+
+def function(name):
+    return {
+        "type": "function",
+        "name": name,
+        "description": "Does it.",
+        "strict": False,
+        "parameters": COMMAND,
+    }
+
+
+def namespace(name, *tools):
+    return {"type": "namespace", "name": name, "description": "", "tools": list(tools)}
+
+
+def item(role, *texts):
+    parts = [{"type": "input_text", "text": text} for text in texts]
+    return {"type": "message", "id": "msg_1", "role": role, "content": parts}
+
+
+SCRIPT = {
+    "type": "custom",
+    "name": "script",
+    "description": "Runs a script.",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+}
+CODEX_OPENING = [
+    item("developer", "You write code."),
+    item("developer", "No skills.", "Read only."),
+    item("user", "The folder is /project."),
+    item("user", "Which files are there?"),
+]
+# Codex picks a shape by the model's name.
+CODEX_SHAPES = {
+    "unknown model": (
+        {
+            "tools": [
+                function("run"),
+                namespace("plans", function("show")),
+                {"type": "web_search", "external_web_access": False},
+            ],
+            "parallel_tool_calls": True,
+            "reasoning": {"summary": "auto"},
+        },
+        call("plans__show", cmd="all"),
+        {"type": "function_call", "namespace": "plans", "name": "show", "arguments": '{"cmd": "all"}'},
+    ),
+    "free-text tool": (
+        {
+            "tools": [
+                function("run"),
+                SCRIPT,
+                {
+                    "type": "tool_search",
+                    "execution": "client",
+                    "description": "Finds.",
+                    "parameters": COMMAND,
+                },
+                {"type": "web_search", "search_content_types": ["text", "image"]},
+            ],
+            "reasoning": {"effort": "medium"},
+            "text": {"verbosity": "low"},
+        },
+        call("script", input="ls\n"),
+        {"type": "custom_tool_call", "name": "script", "input": "ls\n"},
+    ),
+    "tools in the input": (
+        {
+            "input": [
+                {
+                    "type": "additional_tools",
+                    "id": "at_1",
+                    "role": "developer",
+                    "tools": [namespace("functions", SCRIPT), namespace("plans", function("show"))],
+                },
+                *CODEX_OPENING,
+            ],
+            "parallel_tool_calls": False,
+            "reasoning": {"effort": "low", "context": "all_turns"},
+        },
+        call("script", input="ls\n"),
+        {"type": "custom_tool_call", "namespace": "functions", "name": "script", "input": "ls\n"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("shape", "written", "expected"), CODEX_SHAPES.values(), ids=CODEX_SHAPES)
+async def test_a_turn_of_codex(start, shape, written, expected):
+    backend, proxy = await start()
+    fields = {
+        "stream": True,
+        "input": CODEX_OPENING,
+        "tool_choice": "auto",
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "thread-1",
+        "client_metadata": {"thread_id": "thread-1", "turn_id": "turn-1"},
+    } | shape
+    backend.say(THOUGHT + written)
+    _, _, events = await post(proxy, "responses", **fields)
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert expected.items() <= done[-1].items()
+
+    result = {
+        "type": expected["type"] + "_output",
+        "id": "out_1",
+        "call_id": done[-1]["call_id"],
+        "output": [{"type": "input_text", "text": "Exit 0"}, {"type": "input_text", "text": "main.py"}],
+    }
+    backend.say("One file.")
+    _, _, events = await post(proxy, "responses", **fields | {"input": [*fields["input"], *done, result]})
+    assert events[-1]["type"] == "response.completed"
+    first, second = (ask.prompt for ask in backend.asks)
+    assert (
+        second
+        == f"{first}{THOUGHT}{written}<|over|>\n<|turn|>tool\nExit 0\nmain.py<|over|>\n<|turn|>assistant\n"
+    )
+
+
+def text(words):
+    return {"type": "text", "text": words, "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+
+
+def claude_code(nonce, *later):
+    return {
+        "model": "any-name",
+        "max_tokens": 32000,
+        "system": [
+            text(f"x-anthropic-billing-header: cc_version=1.0; cch={nonce};"),
+            text("You write code."),
+        ],
+        "messages": [
+            {"role": "user", "content": [text("The folder is /project."), text("Which files are there?")]},
+            {"role": "system", "content": [text("900 tokens left")]},
+            *later,
+        ],
+        "tools": [
+            {
+                "name": "Run",
+                "description": "Runs it.",
+                "input_schema": COMMAND,
+                "eager_input_streaming": True,
+            },
+            {"name": "mcp__docs__find", "input_schema": COMMAND, "defer_loading": True},
+        ],
+        "metadata": {"user_id": f"user-{nonce}"},
+        "thinking": {"type": "adaptive", "display": "updates"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "output_config": {"effort": "high"},
+    }
+
+
+async def test_a_turn_of_claude_code(start):
+    backend, proxy = await start()
+    backend.say(written := THOUGHT + call("Run", cmd="ls"))
+    _, _, reply = await post(proxy, "messages?beta=true", **claude_code("a1"))
+    result = {"type": "tool_result", "tool_use_id": reply["content"][-1]["id"], "is_error": True}
+    found = [text("No shell"), {"type": "tool_reference", "tool_name": "mcp__docs__find"}]
+    fields = claude_code(
+        "b2",
+        {
+            "role": "assistant",
+            "content": [{"type": "redacted_thinking", "data": "AAAA"}, reply["content"][0]],
+        },
+        {"role": "assistant", "content": reply["content"][1:]},
+        {"role": "user", "content": [text("Take care."), result | {"content": found}]},
+        {"role": "system", "content": "800 tokens left"},
+    )
+    _, _, events = await post(proxy, "messages?beta=true", stream=True, **fields)
+    assert events[-1]["type"] == "message_stop"
+    first, second = (ask.prompt for ask in backend.asks)
+    assert "<|turn|>system\nYou write code.<|over|>" in first
+    assert second.removeprefix(first + written).split("<|over|>\n<|turn|>") == [
+        "",
+        "tool\nError: No shell\nThe tool mcp__docs__find is available.",
+        "user\nTake care.",
+        "system\n800 tokens left",
+        "assistant\n",
+    ]
+    _, _, counted = await post(proxy, "messages/count_tokens?beta=true", **fields | {"max_tokens": None})
+    assert counted == {"input_tokens": len(backend.asks[1].ids)}
+
+
+async def test_a_safety_check_on_the_server_is_refused_by_name_so_that_the_agent_runs_its_own(start):
+    _, proxy = await start()
+    safeguards = [{"type": "dangerous_tool_use", "classifier_context": {}}]
+    status, _, body = await post(proxy, "messages?beta=true", safeguards=safeguards, **claude_code("a1"))
+    assert (status, body["error"]["type"]) == (400, "invalid_request_error")
+    assert body["error"]["message"].startswith("safeguards: ")
