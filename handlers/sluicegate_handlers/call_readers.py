@@ -11,6 +11,8 @@ from .machine import Machine, Reader
 from .patterns import AHEAD, SPACE, Run, literal, optional
 from .scanner import Rule, Scanner
 
+_TRIPLE_QUOTES = ('"""', "'''")
+
 
 class Caller(Machine, ABC):
     """The parser, as a call's reader sees it."""
@@ -54,10 +56,12 @@ def read_arguments(parser: Caller, syntax: CallSyntax, then: Reader | None = Non
         else:
             parser.leave_call()
 
-    reader = JsonReader(parser.write, done, syntax.quote)
+    delimiters = (syntax.quote,) if syntax.quote else _TRIPLE_QUOTES if syntax.arguments == "python" else ()
+    reader = JsonReader(parser.write, done, delimiters)
     return reader
 
 
+_USUAL_KEYS = {"name": "name", "arguments": "arguments", "parameters": "arguments", "id": "", "type": ""}
 _QUOTE = Run("[\"']")
 _KEY = (_QUOTE, Run("[^\"'\n]", 0, 256, "key"), _QUOTE, *SPACE, *literal(":"), *SPACE, *AHEAD)
 _MEMBERS = Scanner(
@@ -80,6 +84,7 @@ class ObjectReader(Reader):
         self._name = ""
         self._arguments = ""  # kept only if they come before the name, or as a string
         self._begun = False
+        self._has_stray_member = False
         self._key = ""
         self._value: list[str] = []
 
@@ -90,7 +95,7 @@ class ObjectReader(Reader):
             if rule.tag != "close":
                 self._parser.recover("missing_closer")
             self._parser.leave_call()
-        elif rule.tag == "close" and self._name:
+        elif rule.tag == "close" and self._name and not self._has_stray_member:
             self._deliver("{}")
             self._parser.leave_call()
         else:
@@ -98,8 +103,7 @@ class ObjectReader(Reader):
 
     def _member(self, key: str, is_object: bool) -> None:
         keys, parser = self._syntax.keys, self._parser
-        roles = {"arguments": "arguments", "parameters": "arguments", "id": "", "type": "", keys.id: ""}
-        role = (roles | {keys.name: "name", keys.arguments: "arguments"}).get(key)
+        role = {keys.id: "", keys.name: "name", keys.arguments: "arguments"}.get(key, _USUAL_KEYS.get(key))
         if role is None and not self._begun and (self._doubtful or is_object):
             parser.fail_call()  # some other JSON, or arguments under a key that would lose them
         elif role == "arguments" and is_object and self._name and not self._begun:
@@ -129,12 +133,13 @@ class ObjectReader(Reader):
         if self._key == "arguments":
             self._arguments = "{}" if value in ("null", '""') else text or value
             return _is_object(self._arguments)
-        return self._key != "other"  # a flattened argument would be lost
+        self._has_stray_member |= self._key == "other"  # with no `arguments`, it is one that would be lost
+        return True
 
     def _deliver(self, arguments: str) -> None:
         self._begun = True
         self._parser.begin_call(self._name)
-        self._parser.write(self._arguments or arguments)
+        self._parser.write(arguments)
         self._parser.complete_call()
 
 

@@ -27,6 +27,13 @@ class FamilyError(ValueError):
 class _Block:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
+    def __post_init__(self) -> None:
+        for key, spellings in vars(self).items():
+            if isinstance(spellings, tuple) and any(
+                isinstance(one, str) and one.isspace() for one in spellings
+            ):
+                raise ValueError(f"`{key}` has a spelling of nothing but whitespace")
+
     def _require(self, key: str, placeholder: str = "") -> None:
         spellings = getattr(self, key)
         if not spellings or not all(one.strip() and placeholder in one for one in spellings):
@@ -43,7 +50,10 @@ class Thought(_Block):
     off: Variables = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require("open")
+        if self.ends_at:
+            self._require("ends_at")
         self._require("close")
 
 
@@ -52,6 +62,11 @@ class Answer(_Block):
     open: Spellings = ("",)
     close: Spellings = ()
     reserved: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.open:
+            raise ValueError("`open` needs at least one spelling")
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +87,7 @@ class Pair(_Block):
     item: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require("open", "{key}")
         self._require("close")
 
@@ -92,6 +108,7 @@ class CallSyntax(_Block):
     pair: Pair | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.arguments != "object":
             self._require("head", "{name}")
         if (self.arguments == "pairs") != (self.pair is not None):
@@ -100,6 +117,8 @@ class CallSyntax(_Block):
             self._require("tail")
         if not self.open or not self.head:
             raise ValueError("`open` and `head` need at least one spelling")
+        if "" in self.head and ("" in self.open or self.open_optional) and not self.at_start:
+            raise ValueError("a call with neither `open` nor `head` needs at_start = true")
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,11 +133,14 @@ class Family(_Block):
     calls: tuple[CallSyntax, ...] = ()
 
     def with_turn_of(self, other: "Family") -> "Family":
-        """This family's calls, with the thought and answer of another."""
+        """This family's calls, with the thought of another, and with its answer too if it wraps one."""
         if other is self:
             return self
         name = f"{other.name}+{self.name}" if self.calls else other.name
-        return dataclasses.replace(other, name=name, calls=self.calls, end=self.end + other.end)
+        frame = other if any(other.answer.open) or other.header else self
+        return dataclasses.replace(
+            frame, name=name, thought=other.thought, calls=self.calls, end=self.end + other.end
+        )
 
     def preferring(self, template_text: str) -> "Family":
         """Put first, for writing, the spellings that a template uses."""
@@ -157,13 +179,15 @@ def tags_of(block: object) -> frozenset[str]:
 
 
 def load_families(paths: Iterable[Path] = ()) -> dict[str, Family]:
-    """The built-in families, and those in the given files and folders, which win on equal names."""
-    files = {}
-    for path in (BUILT_IN, *paths):
+    """The families in the given files and folders, then the built-in ones. The first of a name wins."""
+    files: dict[str, Path] = {}
+    for path in (*paths, BUILT_IN):
         found = (
             [file for file in path.iterdir() if file.suffix.lower() == ".toml"] if path.is_dir() else [path]
         )
-        files.update({file.stem.lower(): file for file in sorted(found)})
+        for file in sorted(found):
+            if not file.name.startswith("."):  # such as the `._name.toml` that macOS leaves beside a copy
+                files.setdefault(file.stem.lower(), file)
     tables = {name: read_toml(file) for name, file in files.items()}
     return {name: _validate(files[name], name, tables) for name in tables}
 
@@ -172,7 +196,7 @@ def read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise FamilyError(f"{file}: {error}") from None
+        raise FamilyError(f"{file}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _validate(file: Path, name: str, tables: Mapping[str, dict[str, Any]]) -> Family:

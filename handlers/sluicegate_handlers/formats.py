@@ -10,6 +10,7 @@ from .family import Family, Thought
 from .grammar import Grammar
 from .hold import Hold
 from .parser import Parser
+from .patterns import fill
 from .writer import TurnWriter
 
 if TYPE_CHECKING:
@@ -31,8 +32,7 @@ class Format:
 
     def opening(self, prompt: str, generation_prompt: str = "") -> str:
         """The part of the assistant's turn that a prompt holds. Nothing in an earlier message counts."""
-        starts = self.family.thought.open if self.family.thought else ()
-        for start in (spelling.strip() for spelling in starts):
+        for start in self._start_tags():
             if start in generation_prompt:
                 return generation_prompt[generation_prompt.index(start) :]
         return self.grammar.opening(prompt)
@@ -42,10 +42,12 @@ class Format:
 
     def hold(self, tools: Tools, opening: str) -> Hold:
         """A parser for a reply to a prompt whose thought the proxy closed, as `opening` shows."""
-        assert self.family.thought
-        starts = self.family.thought.open
-        as_thought = partial(self._when_held.parser, tools, starts[0].rstrip())
+        starts = self._start_tags()
+        as_thought = partial(self._when_held.parser, tools, starts[0])
         return Hold(as_thought, partial(self.parser, tools, opening), partial(self.parser, tools), starts)
+
+    def _start_tags(self) -> list[str]:
+        return [fill(one).strip() for one in self.family.thought.open] if self.family.thought else []
 
     @cached_property
     def _when_held(self) -> "Format":
@@ -73,3 +75,7 @@ class TemplateFormat(Format):
     def opening(self, prompt: str, generation_prompt: str = "") -> str:
         anchored = self._template.opening(prompt)
         return super().opening(prompt, generation_prompt) if anchored is None else anchored
+
+    def _start_tags(self) -> list[str]:
+        """A response template has no padding: whitespace in a tag is part of it."""
+        return list(self._template.thought_open) if self.family.thought else []

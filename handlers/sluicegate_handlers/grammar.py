@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from .family import CallSyntax, Family, spellings_of, tags_of
 from .patterns import (
     AHEAD,
+    LAST_SPACE,
     PLACEHOLDER,
     SPACE,
     TEXT_END,
@@ -79,7 +80,9 @@ class Grammar:
         yield from self._answer_ends(place, SPACE)
         yield from self._boundaries(SPACE if place.called or self.family.header else None)
         if place.called or self.family.header:
-            yield Rule("skip", (SPACE[0]._replace(least=1), *TEXT_END))
+            yield Rule("skip", LAST_SPACE)
+        for syntax in self.family.calls if place.called and place.calls else ():
+            yield from _rules("skip", self._sure_closers(syntax), SPACE, keep_padding=True)  # one too many
 
     def _thought(self, place: Place) -> Iterator[Rule]:
         if thought := self.family.thought:
@@ -117,10 +120,13 @@ class Grammar:
     def _broken_call(self, place: Place) -> Iterator[Rule]:
         """Arguments that stopped making sense run on to whatever surely ends the call."""
         assert place.syntax
-        closers = [one for one in place.syntax.tail + place.syntax.close if self.find_tag(one)]
         others = [*self._openers(place, None), *self._verdicts(place, None), *self._boundaries(None)]
-        for pattern in [*map(padded, closers), *(rule.pattern for rule in others)]:
+        for pattern in [*map(padded, self._sure_closers(place.syntax)), *(rule.pattern for rule in others)]:
             yield Rule("section", AHEAD + pattern)
+
+    def _sure_closers(self, syntax: CallSyntax) -> list[str]:
+        """Those that could not be ordinary text."""
+        return [one for one in syntax.tail + syntax.close if self.find_tag(one)]
 
     def _ended(self, place: Place) -> Iterator[Rule]:
         return iter(())

@@ -6,6 +6,7 @@ until one reading is proved. That reading then gets the whole text, and the repl
 """
 
 import io
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -16,7 +17,7 @@ Outcome = Literal["reasoning", "blank", "call", "answer"]
 
 
 class Hold:
-    """`as_thought` and `as_answer` make a parser for each reading; `start_tags` open a thought."""
+    """`as_thought` and `as_answer` make a parser for each reading, `reopened` one after a start tag."""
 
     def __init__(
         self,
@@ -27,52 +28,68 @@ class Hold:
     ) -> None:
         self.outcome: Outcome | None = None
         self._as_thought, self._as_answer, self._reopened = as_thought, as_answer, reopened
-        self._tags = [tag.strip() for tag in start_tags]
         self._parser = as_thought()
         self._answer: ReplyParser | None = as_answer()  # watched only until it reports something
         self._held = io.StringIO(newline="")
-        self._recent = ""  # the end of the reasoning so far, in which a start tag may have begun
-        self._overlap = max(map(len, self._tags), default=1)
+        self._find_tag = re.compile("|".join(map(re.escape, start_tags))).search
+        self._overlap = max(map(len, start_tags))
+        self._recent = ""  # the end of the held text, in which a start tag may have begun
 
     def feed(self, text: str) -> list[Event]:
         if self.outcome:
             return self._parser.feed(text)
-        self._held.write(text)
+        position = 0
+        events: list[Event] = []
+        while not self.outcome and position < len(text):
+            # The readings race, so they are compared at the same places however the text was cut.
+            piece = text[position : position + (1 if self._answer else self._overlap)]
+            recent = self._recent + piece
+            if tag := self._find_tag(recent):
+                piece = piece[: max(1, tag.end() - len(self._recent) - 1)]
+                recent = self._recent + piece
+            position += len(piece)
+            self._held.write(piece)
+            if tag and tag.end() == len(recent):
+                self._recent, events = "", self._watch(piece, tag[0])
+            else:
+                self._recent, events = recent[-self._overlap :], self._watch(piece)
+        return events + self._parser.feed(text[position:]) if self.outcome else events
+
+    def _watch(self, text: str, start_tag: str = "") -> list[Event]:
+        """Read on both ways. `start_tag` is one that this text completes."""
+        if start_tag and not self.in_call:
+            before = self._held.getvalue().removesuffix(start_tag)
+            self.outcome, self._parser, self._answer = "reasoning", self._reopened(start_tag), None
+            return [(REASONING, before)] if before.strip() else []
         if self._answer:
             first = next((kind for kind, _ in self._answer.feed(text) if kind in (CONTENT, CALL)), None)
             if first == CALL:
                 return self._release("call", self._as_answer())
             if first:
                 self._answer = None
-        events = self._parser.feed(text)
-        return self._judge(events, is_over=any(kind == END for kind, _ in events))
+        is_over = (END, "") in self._parser.feed(text)
+        if not self._parser.thinking and not (self._answer and self._answer.in_call):
+            return self._release("reasoning", self._as_thought())
+        return self.release() if is_over else []
 
     def finish(self, cut: bool = False) -> list[Event]:
-        released = [] if self.outcome else self._judge(self._parser.finish(cut), is_over=True)
+        released = []
+        if not self.outcome:
+            self._parser.finish(cut)
+            released = (
+                self.release() if self._parser.thinking else self._release("reasoning", self._as_thought())
+            )
         return released + self._parser.finish(cut)
 
     def release(self) -> list[Event]:
         """Stop waiting, and take the held text for the answer."""
         return [] if self.outcome else self._release("answer", self._as_answer())
 
-    def _judge(self, events: list[Event], is_over: bool) -> list[Event]:
-        """Release the text if the events of the reading as a thought decide what it is."""
-        recent = self._recent + "".join(text for kind, text in events if kind == REASONING)
-        self._recent = recent[-self._overlap :]
-        if found := [tag for tag in self._tags if tag in recent]:
-            before, tag, after = self._held.getvalue().partition(min(found, key=recent.index))
-            self.outcome, self._parser = "reasoning", self._reopened(tag)
-            thought: list[Event] = [(REASONING, before)] if before.strip() else []
-            return thought + self._parser.feed(after)
-        if not self._parser.thinking:
-            return self._release("reasoning", self._as_thought())
-        return self.release() if is_over else []
-
     def _release(self, outcome: Outcome, parser: ReplyParser) -> list[Event]:
         events = parser.feed(self._held.getvalue())
         if outcome == "reasoning" and not any(kind == REASONING and text.strip() for kind, text in events):
             outcome, events = "blank", [event for event in events if event[0] != REASONING]
-        self.outcome, self._parser = outcome, parser
+        self.outcome, self._parser, self._answer = outcome, parser, None
         return events
 
     @property
@@ -81,7 +98,7 @@ class Hold:
 
     @property
     def in_call(self) -> bool:
-        return self._parser.in_call
+        return self._parser.in_call or (self._answer is not None and self._answer.in_call)
 
     @property
     def cause(self) -> Cause | None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 from .machine import Reader
-from .patterns import SPACE, Run, literal
+from .patterns import SPACE, Pattern, Run, literal
 from .scanner import Rule, Scanner
 from .schema import CONSTANTS, quote
 
@@ -19,55 +19,69 @@ MAX_DEPTH = 200
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_PYTHON_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "\n": ""}
+# Python's `\a` and `\v` are left out: from a model they are far likelier to begin `\alpha` or `\vec`.
+_PYTHON_ESCAPES = {"'": "'", "\n": ""}
 _HEX = "[0-9a-fA-F]"
+_WORD = (Run(r"[\w$@.+/-]", 1, 1024),)
+_BARE_KEY = (Run(r"[\w$@.+/ -]", 1, 256),)
 
 
 @functools.cache
-def _structure(delimiter: str) -> Scanner:
+def _structure(delimiters: tuple[str, ...], word: Pattern) -> Scanner:
     return Scanner(
         [
-            *([Rule("string", literal(delimiter))] if delimiter else []),
+            *(Rule("string", literal(one)) for one in delimiters),
             Rule("string", (Run("[\"']"),)),
             Rule("open", (Run(r"[{\[(]"),)),
             Rule("close", (Run(r"[}\])]"),)),
             Rule("comma", literal(",")),
             Rule("colon", (Run("[:=]"),)),
-            Rule("space", (SPACE[0]._replace(least=1),)),
-            Rule("word", (Run(r"[\w$@.+/-]", 1, 1024),)),
+            Rule("word", word),
         ],
         anchored=True,
+        plain=SPACE[0].char + "*",
     )
 
 
 @functools.cache
 def _string(delimiter: str) -> Scanner:
     rules = [Rule("string_end", literal(delimiter))]
-    if delimiter in "\"'":  # a family's own delimiter quotes raw text
+    plain = ""
+    if not delimiter.strip("\"'"):  # a family's own delimiter quotes raw text
         backslash = literal("\\")
+        plain = rf'(?:[^\\"{delimiter[0]}\x00-\x1f]+|\\["\\/bfnrt])*'
         rules += [
-            Rule("escape", (*backslash, Run(r'["\\/bfnrt]'))),
             Rule("escape", (*backslash, Run("u"), Run(_HEX, 4, 4))),
             Rule("code_point", (*backslash, Run("x"), Run(_HEX, 2, 2))),
             Rule("code_point", (*backslash, Run("U"), Run(_HEX, 8, 8))),
-            Rule("python_escape", (*backslash, Run("['av\n]"))),
+            Rule("python_escape", (*backslash, Run("['\n]"))),
         ]
-    return Scanner([*rules, Rule("raw", (Run(r'[\\"\x00-\x1f]'),))])
+    return Scanner([*rules, Rule("raw", (Run(r'[\\"\x00-\x1f]'),))], plain=plain)
 
 
 class JsonReader(Reader):
     """Calls `done(valid, unread)` after the value, or at the first token that cannot belong to it."""
 
     def __init__(
-        self, write: Callable[[str], None], done: Callable[[bool, str], None], delimiter: str = ""
+        self,
+        write: Callable[[str], None],
+        done: Callable[[bool, str], None],
+        delimiters: tuple[str, ...] = (),
     ) -> None:
-        self.scanner = self._structure = _structure(delimiter)
-        self.text = self._write = write  # type: ignore[method-assign, assignment]
+        self.scanner = self._structure = _structure(delimiters, _WORD)
+        self._keys = _structure(delimiters, _BARE_KEY)
+        self._write = write
         self.repaired = False
         self._done = done
         self._open: list[tuple[str, bool]] = []  # the closer of each container, and whether it is an object
         self._expected = "value"  # or key, colon, comma
         self._pending = ""  # a comma, kept until it is known not to be a trailing one
+
+    def text(self, text: str) -> None:
+        if self._pending:  # whitespace after a comma, of which a flood need not be kept
+            self._pending = (self._pending + text)[: SPACE[0].most]
+        else:
+            self._write(text)
 
     def marker(self, rule: Rule, text: str) -> None:
         if rule.tag == "escape":
@@ -79,8 +93,11 @@ class JsonReader(Reader):
         self._write(self._pending + text)
         self._pending = ""
 
+    def _expect(self, expected: str) -> None:
+        self._expected, self.scanner = expected, self._keys if expected == "key" else self._structure
+
     def _value_ended(self) -> bool:
-        self._expected = "colon" if self._expected == "key" else "comma"
+        self._expect("colon" if self._expected == "key" else "comma")
         if not self._open:
             self._done(True, "")
         return True
@@ -90,7 +107,7 @@ class JsonReader(Reader):
             return False
         is_object = bracket == "{" or (bracket == "(" and not self._open)
         self._open.append((_CLOSERS[bracket], is_object))
-        self._expected = "key" if is_object else "value"
+        self._expect("key" if is_object else "value")
         self._emit("{" if is_object else "[")
         return True
 
@@ -107,7 +124,8 @@ class JsonReader(Reader):
     def _on_comma(self, comma: str) -> bool:
         if self._expected != "comma":
             return False
-        self._pending, self._expected = comma, "key" if self._open[-1][1] else "value"
+        self._pending = comma
+        self._expect("key" if self._open[-1][1] else "value")
         return True
 
     def _on_colon(self, _: str) -> bool:
@@ -117,17 +135,10 @@ class JsonReader(Reader):
         self._expected = "value"
         return True
 
-    def _on_space(self, space: str) -> bool:
-        if self._pending:
-            self._pending += space
-        else:
-            self._write(space)
-        return True
-
     def _on_word(self, word: str) -> bool:
         value = word if _NUMBER.fullmatch(word) else CONSTANTS.get(word.lower())
-        written = {"key": quote(word), "value": value}.get(self._expected)
-        if written is None:
+        written = quote(word.rstrip()) if self._expected == "key" else value
+        if written is None or self._expected not in ("key", "value"):
             return False
         self.repaired |= written != word
         self._emit(written)
@@ -142,7 +153,6 @@ class JsonReader(Reader):
         return True
 
     def _on_string_end(self, _: str) -> bool:
-        self.scanner = self._structure
         self._write('"')
         return self._value_ended()
 

@@ -23,6 +23,9 @@ class Reader:
     def marker(self, rule: Rule, text: str) -> None:
         raise NotImplementedError
 
+    def abandon(self) -> None:
+        """Report what is withheld, since the reply has ended inside this reader."""
+
 
 class Machine:
     reader: Reader
@@ -92,6 +95,10 @@ class Machine:
         text = self._log.read(max(0, (size if end is None else end) - start))
         self._log.seek(size)
         return text
+
+    def discard_rest(self) -> None:
+        """Forget the text after the latest marker."""
+        self._log.seek(self._log.truncate(self.end))
 
     def rescan(self, start: int) -> None:
         """Read the finished reply again from an offset, in the current state."""

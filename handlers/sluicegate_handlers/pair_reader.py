@@ -4,6 +4,7 @@ A raw value has no quoting, so its closer counts only when what follows it is le
 stream. A value that may have another type waits until it either ends or can only be a string.
 """
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from .family import CallSyntax
 from .grammar import Grammar
 from .json_reader import MAX_DEPTH
 from .machine import Reader
-from .patterns import AHEAD, SPACE, Pattern, bare, lead, literal, optional, padded, padding
+from .patterns import AHEAD, LAST_SPACE, SPACE, Pattern, bare, lead, literal, optional, padded, padding
 from .scanner import Rule, Scanner
 from .schema import ANY_TYPE, Schema, may_become, quote, typed
 
@@ -27,20 +28,23 @@ class _Container:
 
 
 class PairReader(Reader):
-    def __init__(self, parser: Caller, syntax: CallSyntax, name: str) -> None:
+    """`loose` says that the call's opener was missing, so its closer is not due either."""
+
+    def __init__(self, parser: Caller, syntax: CallSyntax, name: str, loose: bool) -> None:
         assert syntax.pair
+        self._loose = loose
         self._parser, self._syntax, self._pair = parser, syntax, syntax.pair
         self._schema = Schema(parser.tools.get(name, {}))  # of the value being read
         self._containers = [_Container(self._schema)]
         self._types: frozenset[str] = frozenset()
-        self._value: list[str] = []
+        self._value = io.StringIO(newline="")  # as much of it as is withheld
         self._enter("between")
         parser.write("{")
 
     def _enter(self, state: str) -> None:
-        grammar, key = self._parser.grammar, (self._syntax, state)
+        grammar, key = self._parser.grammar, (self._syntax, state, self._loose)
         if key not in grammar.scanners:
-            rules = _rules(grammar, self._syntax, state)
+            rules = _rules(grammar, *key)
             grammar.scanners[key] = Scanner(rules, anchored=state not in ("value", "quoted"))
         self.scanner, self._state = grammar.scanners[key], state
 
@@ -48,20 +52,28 @@ class PairReader(Reader):
         if not self.cause:
             self._parser.write(quote(text)[1:-1])
             return
-        self._value.append(text)
-        if len(self._value) <= _UNDECIDED and not may_become("".join(self._value), self._types):
+        is_undecided = self._value.tell() < _UNDECIDED
+        self._value.write(text)
+        if is_undecided and not may_become(self._value.getvalue()[:_UNDECIDED], self._types):
             self.cause = None
-            self._parser.write(quote("".join(self._value))[:-1])
+            self._parser.write(quote(self._value.getvalue())[:-1])
+
+    def abandon(self) -> None:
+        if self.cause:
+            self._parser.write(quote(self._value.getvalue())[:-1])
 
     def marker(self, rule: Rule, text: str) -> None:
+        if rule.detail:
+            self._parser.recover(rule.detail)
+        if rule.tag == "space":
+            return
         if rule.tag == "key":
-            self._open_member(**self._parser.captures(rule))
+            captures = self._parser.captures(rule)
+            self._open_member(captures["key"], captures.get("type", ""))
         elif rule.tag == "quote":
             self._enter("quoted")
         elif rule.tag == "value_end":
             self._close_value()
-            if rule.detail:
-                self._parser.recover(rule.detail)
         elif self._state == "opened":
             self._enter("value")
         elif rule.tag == "container_end":
@@ -74,7 +86,7 @@ class PairReader(Reader):
         else:
             self._parser.fail_call(text)
 
-    def _open_member(self, key: str, type: str = "") -> None:
+    def _open_member(self, key: str, type: str) -> None:
         parser = self._parser
         if self._state == "opened":  # a key where a value was due, so the value is a container
             if len(self._containers) == MAX_DEPTH:
@@ -91,11 +103,11 @@ class PairReader(Reader):
         self._types = self._schema.types()
         if type:
             self._types = frozenset() if type == self._pair.string_type else ANY_TYPE | {"string"}
-        self._value, self.cause, self.withheld_from = [], "typed_value", parser.end
+        self._value, self.cause, self.withheld_from = io.StringIO(newline=""), "typed_value", parser.end
         self._enter("opened" if self._pair.item or self._pair.quote_open else "value")
 
     def _close_value(self) -> None:
-        self._parser.write(typed("".join(self._value), self._types) if self.cause else '"')
+        self._parser.write(typed(self._value.getvalue(), self._types) if self.cause else '"')
         self.cause = None
         self._expect_member()
 
@@ -103,15 +115,19 @@ class PairReader(Reader):
         self._enter("nested" if self._containers[1:] else "between")
 
 
-def _rules(grammar: Grammar, syntax: CallSyntax, state: str) -> Iterator[Rule]:
+def _rules(grammar: Grammar, syntax: CallSyntax, state: str, loose: bool) -> Iterator[Rule]:
     pair = syntax.pair
     assert pair
     closers = [bare(closer) for closer in pair.close]
     opens = sorted(pair.open, key=len, reverse=True)
     keys = [Rule("key", SPACE + bare(opener), padding(opener)[1]) for opener in opens]
     tails = [SPACE + bare(tail) for tail in syntax.tail]
+    closes = [SPACE + bare(close) for close in syntax.close]
+    if state in ("between", "nested"):
+        yield Rule("space", LAST_SPACE)
     if state == "between":
         yield from (Rule("call_end", AHEAD + tail) for tail in tails)
+        yield from (Rule("call_end", AHEAD + close, detail="missing_closer") for close in closes)
         yield from keys
     elif state == "nested":
         yield from (Rule("container_end", SPACE + closer) for closer in closers)
@@ -125,7 +141,8 @@ def _rules(grammar: Grammar, syntax: CallSyntax, state: str) -> Iterator[Rule]:
     else:
         unquote = literal(pair.quote_close) + SPACE if state == "quoted" else ()
         followers = [SPACE + bare(lead(opener)) for opener in pair.open] + grammar.endings
-        followers += [tail + after for tail in tails for after in _after_call(grammar, syntax)]
+        followers += [tail + after for tail in tails for after in _after_call(grammar, syntax, loose)]
+        followers += [close + after for close in closes for after in _after_call(grammar, syntax, False)]
         for closer in pair.close:
             for follower in dict.fromkeys(followers):
                 yield Rule("value_end", unquote + padded(closer) + AHEAD + follower)
@@ -140,9 +157,9 @@ def _rules(grammar: Grammar, syntax: CallSyntax, state: str) -> Iterator[Rule]:
                     )
 
 
-def _after_call(grammar: Grammar, syntax: CallSyntax) -> list[Pattern]:
+def _after_call(grammar: Grammar, syntax: CallSyntax, loose: bool) -> list[Pattern]:
     """What may follow a call's tail. Where no closer is due, that is anything."""
-    if not syntax.close:
+    if loose or not syntax.close:
         return [()]
     return [
         SPACE + bare(lead(one)) for one in syntax.close + syntax.head + syntax.open if lead(one)

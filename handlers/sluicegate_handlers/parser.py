@@ -15,7 +15,6 @@ from .grammar import Grammar, Place
 from .machine import Reader
 from .pair_reader import PairReader
 from .scanner import Rule
-from .schema import quote
 
 _SINKS: dict[str, Kind] = {"thought": REASONING, "answer": CONTENT, "broken_call": ARGUMENTS}
 
@@ -51,12 +50,13 @@ class Parser(Caller):
         self._trial_passed = False  # some call on trial was whole
         self._reported = 0  # how many of this feed's events came before the trial
         self._carried: list[Event] = []
+        self._cut = False
         self._go(Place("start", calls=bool(tools), may_think=True))
         self._replay(opening)
 
     def _replay(self, opening: str) -> None:
         events = self.feed(opening)
-        if not self.in_call or self.place.on_trial:
+        if not (self.in_call or self.place.name == "broken_call") or self.place.on_trial:
             self.muted = self.size
         elif self._begun and not self._complete:  # half a call is of no use, so it is reported whole
             start = max(position for position, (kind, _) in enumerate(events) if kind == CALL)
@@ -118,7 +118,9 @@ class Parser(Caller):
             self.complete_call()
             self.leave_call()
         else:
-            self.reader = PairReader(self, syntax, name) if syntax.pair else read_arguments(self, syntax)
+            self.reader = (
+                PairReader(self, syntax, name, loose) if syntax.pair else read_arguments(self, syntax)
+            )
 
     def begin_call(self, name: str) -> None:
         self._begun = True
@@ -136,6 +138,9 @@ class Parser(Caller):
         if place.on_trial and not self._trial_passed:
             self._end_trial(self.end)
             self._go(Place("thought", place.calls))
+        elif self._cut and (self._begun or not self._is_doubtful):  # it may only have stopped short
+            self.recover("markup_dropped")
+            self._go(place._replace(name="ended"))
         elif self._begun:
             self.recover("invalid_arguments")
             self.write(unread)
@@ -145,8 +150,7 @@ class Parser(Caller):
             self._go(Place("answer", place.calls, wrapped=place.wrapped, on_trial=place.on_trial))
 
     def _return_markup(self, end: int | None) -> None:
-        assert self._syntax
-        if not self._syntax.doubtful:
+        if not self._is_doubtful:
             self.recover("markup_as_text")
         if markup := self.raw(self._call_from, end):
             self.events.append((CONTENT, markup))
@@ -163,10 +167,15 @@ class Parser(Caller):
         if self.place.on_trial:
             del self.events[self._reported :]
             if self.place.name == "ended":
+                self.discard_rest()
                 self._judge(cut=False)
+                if (END, "") not in self.events:  # the marker was inside a call, on this reading
+                    self._close(cut=False)
+                    self.events.append((END, ""))
 
     def finish(self, cut: bool = False) -> list[Event]:
         self.events, self._carried, self._reported = self._carried, [], 0
+        self._cut = cut
         self._flush(cut)
         if self.place.on_trial:
             del self.events[self._reported :]
@@ -175,9 +184,13 @@ class Parser(Caller):
         return self.events
 
     def _flush(self, cut: bool) -> None:
+        """Read the withheld tail, unless it is unfinished markup and the token limit is to blame."""
         tail, place = self.tail, self.place
-        in_header = place.name == "start" and self.grammar.family.header
-        is_markup = self.in_call or in_header or place.name == "section" or self.grammar.find_tag(tail)
+        if self.in_call:
+            is_markup = self._begun  # until then, the call stands or falls as a whole
+        else:
+            in_header = place.name == "start" and self.grammar.family.header
+            is_markup = bool(in_header or place.name == "section" or self.grammar.find_tag(tail))
         if tail.strip() and is_markup and not self.thinking:
             rule, start, _ = self.reader.scanner.find(tail, 0, True, self.tools)
             if start or rule.tag in ("text", "other", "word", "raw"):
@@ -194,34 +207,33 @@ class Parser(Caller):
         thought = self.grammar.family.thought
         assert thought
         unfinished = "" if self._complete or not self.in_call else self.raw(self._call_from)
-        if cut:
-            self._end_trial(None)
-            self._go(Place("ended", calls=False))
-        elif self._trial_passed and not any(closer.strip() in unfinished for closer in thought.close):
+        if not cut and self._trial_passed and not any(one.strip() in unfinished for one in thought.close):
             self.recover("call_in_thought")
             self._go(Place("start", calls=True))
             self.rescan(self._trial_from)
-        else:  # a call that never ended hides no marker
+        elif not cut:  # a call that never ended hides no marker
             self._end_trial(self._call_from)
             self._go(Place("thought", calls=False))
             self.rescan(self._call_from)
-            if self.place.on_trial:
-                del self.events[self._reported :]
-                self._end_trial(None)
-                self._go(Place("ended", calls=False))
+        if self.place.on_trial:
+            self._end_trial(None)
+            self._go(Place("ended", calls=False))
 
     def _close(self, cut: bool) -> None:
         if self.in_call and not self._complete:
             if self._begun:
-                if self.reader.cause:
-                    self.write(quote(self.raw(self.reader.withheld_from))[:-1])
+                self.reader.abandon()
                 if not cut:
                     self.recover("invalid_arguments")
-            elif cut and self._syntax and not self._syntax.doubtful:
+            elif cut and not self._is_doubtful:
                 self.recover("markup_dropped")
             else:
                 self._return_markup(None)
         self._go(Place("ended", calls=False))
+
+    @property
+    def _is_doubtful(self) -> bool:
+        return self._syntax is not None and self._syntax.doubtful
 
     @property
     def in_call(self) -> bool:

@@ -29,6 +29,7 @@ WHITESPACE = " \t\r\n"
 SPACE: Pattern = (Run(r"[ \t\r\n]", 0, 1024),)
 AHEAD: Pattern = (Run("", 0, 0),)  # what comes after this must be there, but is left unread
 TEXT_END: Pattern = (Run("(?!)"),)  # no more text will come
+LAST_SPACE: Pattern = (SPACE[0]._replace(least=1), *TEXT_END)
 
 PLACEHOLDER = re.compile(r"\{(name|id|index|key|type|_)\}")
 _WORD = r"""[^\s<>"'`\[\](){},]"""

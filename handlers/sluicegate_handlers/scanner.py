@@ -45,13 +45,18 @@ OTHER = Rule("other")  # an anchored scanner found none of its markers
 
 
 class Scanner:
-    """An anchored scanner expects a marker right away; any other passes over text to find one."""
+    """An anchored scanner expects a marker right away; any other passes over text to find one.
 
-    def __init__(self, rules: Iterable[Rule], *, anchored: bool = False) -> None:
+    `plain` is a regex for a run of text that either kind passes over without trying its rules.
+    """
+
+    def __init__(self, rules: Iterable[Rule], *, anchored: bool = False, plain: str = "") -> None:
         self.rules = [*rules, OTHER] if anchored else list(rules)
         first = "|".join(dict.fromkeys(char for rule in self.rules for char in _first_chars(rule.pattern)))
         first = "" if anchored else first or "(?!)"
-        self.trigger = re.compile(first).search  # text that this misses holds no marker, whole or begun
+        # Text that the trigger misses holds no marker, whole or begun.
+        self.trigger = re.compile(rf"(?>{plain})(?!\Z)").match if plain else re.compile(first).search
+        self._skip = self.trigger if plain else None
         self._guard = f"(?={first})"
         self._outcomes = [TEXT, *(outcome for rule in self.rules for outcome in (WAIT, rule))]
         self._narrower: dict[Rule, Scanner] = {}
@@ -73,7 +78,9 @@ class Scanner:
     def find(self, text: str, position: int, final: bool, names: Container[str]) -> tuple[Rule, int, int]:
         """The next marker and its span. `final` says that no text will follow."""
         search = (self._final if final else self._streaming).search
-        while match := search(text, position):
+        if self._skip:
+            position = skipped.end() if (skipped := self._skip(text, position)) else len(text) + 1
+        while position <= len(text) and (match := search(text, position)):
             start, end = match.span()
             rule = self._outcomes[match.lastindex or 0]
             if rule.doubtful:

@@ -21,7 +21,7 @@ class StopTokens:
 
 @functools.lru_cache(maxsize=64)
 def _scanner(stops: frozenset[str]) -> Scanner:
-    return Scanner(Rule("stop", literal(stop)) for stop in sorted(stops, key=len))
+    return Scanner(Rule("stop", literal(stop)) for stop in sorted(stops, key=len) if stop)
 
 
 class StopStrings:

@@ -50,7 +50,7 @@ class TemplateParser:
         self._call_openers = [f.opener for f in grammar.watches if tools and f.kind == CALL and f.opener]
         self._reasoning, self._answer = _Channel(REASONING), _Channel(CONTENT)
         self._live: _Channel | None = None  # where the open region streams to
-        self._keeps = self._ended = False
+        self._keeps = self._ended = self._ended_thinking = False
         self._captures: dict[str, str] = {}
         self._body: list[str] = []
         self._generated: list[str] = []  # the kept region with its delimiters, less what the prompt wrote
@@ -61,7 +61,7 @@ class TemplateParser:
 
     @property
     def thinking(self) -> bool:
-        return self._scanner.next_field().kind == REASONING and not self._ended
+        return self._ended_thinking if self._ended else self._scanner.next_field().kind == REASONING
 
     @property
     def in_call(self) -> bool:
@@ -114,6 +114,8 @@ class TemplateParser:
         events: list[Event] = []
         for action, field, text, captures in steps:
             replayed, new = text[: self._muted], text[self._muted :]
+            if action in ("expire", "close"):
+                self._ended_thinking = action == "expire" and field.kind == REASONING
             if action == "end":
                 self._ended, self._scanner.held = True, ""
                 return [*events, (END, "")]
