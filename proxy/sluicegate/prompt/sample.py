@@ -17,6 +17,9 @@ _TOOL = {"name": detect.TOOL, "description": "Does a sample.", "parameters": det
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _THINKING = {"enable_thinking": True, "thinking": True}
 _FIRST_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[\w~\[)")
+# An answer may hold any XML tag, so one passes for the end of a turn only if its name says so.
+_XML_TAG = re.compile(r"</?[A-Za-z][\w:.-]*/?>|<[!?].*>")
+_NAMES_AN_END = re.compile(r"(?i)(?<![a-z])(assistant|turn|end_?of|eo[mst](?![a-z])|special_\d|sep>)")
 
 
 class Sample:
@@ -29,12 +32,13 @@ class Sample:
         call = past_call("sample001", detect.TOOL, detect.ARGUMENTS)
         result = {"role": "tool", "content": _RESULT, "tool_call_id": call["id"], "name": detect.TOOL}
         call_turn = self._turn([{"role": "assistant", "content": "", "tool_calls": [call]}, result])
+        before_answer, _, self._after_answer = thought_turn.reply.partition(detect.ANSWER)
         self.evidence = detect.Evidence(
             template.source + self.text,
             call_turn if str(detect.ARGUMENTS["city"]) in call_turn.reply else None,
             thought_turn if detect.REASONING in thought_turn.reply else None,
+            before_answer,
         )
-        self._after_answer = thought_turn.reply.partition(detect.ANSWER)[2]
         without = self._after_question([], _THINKING, generate=False)
         # Empty for a template that always writes it, or that writes something else in its place.
         self.generation_prompt = self._asking[len(without) :] if self._asking.startswith(without) else ""
@@ -52,16 +56,17 @@ class Sample:
     def _turn(self, messages: list[Json]) -> detect.Turn:
         written = self._after_question(messages, _THINKING, generate=False)
         shared = os.path.commonprefix([self._asking, written])  # noqa: RUF071
-        cut_short = re.search(r"<[^<>]*\Z", shared)
+        cut_short = re.search(r"<[^<>]*\Z|\[[^\[\]]*\Z", shared)
         header = shared[: cut_short.start()] if cut_short else shared
         return detect.Turn(header, written[len(header) :].partition(_RESULT)[0])
 
     def end_of_turn(self, closers: frozenset[str]) -> str:
-        """The first token after an answer, other than those that close a part of it."""
+        """The first token after an answer, other than those that close a part of it or could be in it."""
         position = 0
         while token := _FIRST_TOKEN.match(self._after_answer, position):
-            if token[1] not in closers:
-                return token[1]
+            tag = token[1]
+            if tag not in closers and (_NAMES_AN_END.search(tag) or not _XML_TAG.fullmatch(tag)):
+                return tag
             position = token.end()
         return ""
 
