@@ -8,8 +8,8 @@ import contextlib
 import json
 from typing import Any, NamedTuple
 
-from sluicegate_handlers import Family, Format
-from sluicegate_handlers.events import CALL, CONTENT, END, Call, Event, Kind, Message, fold
+from sluicegate_handlers import Family, Format, TemplateFormat
+from sluicegate_handlers.events import CALL, CONTENT, END, Call, Event, Kind, fold
 from sluicegate_handlers.patterns import fill
 from sluicegate_handlers.writer import TurnWriter
 
@@ -51,22 +51,17 @@ class Steering:
         self._job = job = generation.job
         self._format = job.model.format
         syntax = next(iter(self._format.family.calls), None)
-        self._can_force = syntax is not None
+        has_prefill = job.chat.prefill and job.chat.messages[-1]["content"]  # which may have begun a call
+        self._can_force = syntax is not None and not has_prefill
         self._has_json_calls = bool(syntax and syntax.arguments in ("object", "json") and not syntax.quote)
-        self._prefill = self._read_prefill()
-        # A constraint binds from the beginning of a value, so it cannot take over one that a prefill began.
-        self._steers_answer = contract.answer_schema is not None and not self._prefill.content.strip()
-        self._is_decided = contract.must_call or (self._steers_answer and not contract.schemas)
+        self._governs_text = contract.must_call or contract.answer_schema is not None
+        # Whether all that can follow the thought is known without the model.
+        self._is_decided = contract.must_call or (self._governs_text and not contract.schemas)
+        self._starts_thinking = generation.parser.thinking
         self._sent: list[Event] = []
         self._last: list[Event] = []  # those that came with the end of the turn
         self._calls = 0
-        self._awaits_call = bool(self._prefill.calls) and not self._prefill.calls[-1].complete
-
-    def _read_prefill(self) -> Message:
-        if not self._job.chat.prefill:
-            return Message()
-        parser = self._format.parser(self._generation.tools)
-        return fold(parser.feed(self._job.prompt.opening) + parser.finish(cut=True))
+        self._awaits_call = False  # a call has been opened for the model, and not reported yet
 
     async def run(self) -> Ending:
         cut = False
@@ -77,17 +72,12 @@ class Steering:
         except _Cut:
             cut = True
         ending = await self._generation.end(cut)
-        message = self._message(stop_string=ending.stop_string)
+        message = fold(self._sent)
+        if ending.stop_string:
+            message.content = message.content.partition(ending.stop_string)[0]
         if how := await self._contract.breach(message, cut=ending.reason == "length"):
             raise broken(how)
         return ending
-
-    def _message(self, *more: Event, stop_string: str | None = None) -> Message:
-        """The reply as the client will have it."""
-        message = fold([*self._sent, *more])
-        content = message.content.partition(stop_string)[0] if stop_string else message.content
-        message.content = self._prefill.content + content
-        return message
 
     async def _steer(self) -> None:
         contract = self._contract
@@ -105,10 +95,10 @@ class Steering:
     def _may_write_freely(self) -> bool:
         """If not, a free request would only be stopped at its first token."""
         prompt = self._job.prompt
-        if not self._is_decided or prompt.held or self._awaits_call:
+        if not self._is_decided or prompt.held:
             return True
         wants_thought = self._job.chat.thinking is not False and self._generation.budget != 0
-        return wants_thought and self._format.writer(prompt.opening).may_think
+        return wants_thought and (self._starts_thinking or self._format.writer(prompt.opening).may_think)
 
     async def _write_freely(self) -> _Begun | None:
         """Returns what the model began, unless it ended its turn in a way that needs no steering."""
@@ -116,18 +106,18 @@ class Steering:
         generation.report, self._last = self._watch, []
         try:
             cut = await generation.generate(past_budget=not self._is_decided)
-            # What was withheld to the very end is whole, so it can be checked instead of written again.
             events = self._last + generation.finish(cut)
-            if cut or (events and not await self._contract.breach(self._message(*events))):
+            if cut:
                 self._pass(events)
-                if cut:
-                    raise _Cut
+                raise _Cut
+            # What was withheld to the very end is whole, so it can be checked instead of written again.
+            if not self._calls and not await self._contract.breach(fold(self._sent + events)):
+                self._pass(events)
                 return None
             self._pass_until_begun(events)
         except _Begun as begun:
             return begun
-        is_owed = self._contract.must_call or self._steers_answer
-        return _Begun() if is_owed and not self._calls and not self._awaits_call else None
+        return _Begun() if self._governs_text and not self._calls and not self._awaits_call else None
 
     def _watch(self, events: list[Event]) -> None:
         if events and events[-1][0] == END:
@@ -144,7 +134,7 @@ class Steering:
     def _must_steer(self, kind: Kind, text: str) -> bool:
         contract = self._contract
         if kind == CONTENT:
-            return contract.must_call or self._steers_answer
+            return self._governs_text
         if kind != CALL or not self._can_force or (self._calls and not self._job.chat.parallel_calls):
             return False
         is_governed = contract.must_call or text in contract.strict
@@ -168,9 +158,11 @@ class Steering:
     def _draft(self) -> _Draft:
         """The turn as the client has it so far, in the model's own syntax."""
         message, thought, opening = fold(self._sent), self._format.family.thought, self._job.prompt.opening
-        if message.reasoning and thought and self._job.prompt.held:
-            opening = fill(thought.open[0])  # the model wrote on as if the thought were still open
         writer = self._format.writer(opening)
+        is_open = self._starts_thinking or (self._job.prompt.held and message.reasoning)
+        if thought and is_open and not writer.thinking:  # only a hold or a response template knows of it
+            opening = fill(thought.open[0])
+            writer = self._format.writer(opening)
         if message.reasoning and writer.may_think:
             writer.think(message.reasoning)
         if message.content:
@@ -189,7 +181,11 @@ class Steering:
         generation = self._generation
         opening, writer = self._draft()
         writer.answer()
-        generation.restart(writer.text, self._format.parser({}, opening + writer.text), "schema")
+        if isinstance(self._format, TemplateFormat):  # its answer may need an opener that cannot be written
+            parser = _PLAIN.parser()
+        else:
+            parser = self._format.parser({}, opening + writer.text)
+        generation.restart(writer.text, parser, "schema")
         generation.report = self._pass
         self._finish(await generation.generate(Constraint(self._contract.answer_schema)))
 
