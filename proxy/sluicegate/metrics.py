@@ -2,10 +2,18 @@
 
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
 
 from sluicegate_handlers.events import RECOVERIES, Cause
 
+APIS = ("chat", "messages", "count_tokens", "responses", "passthrough")
 HOLD_OUTCOMES = ("reasoning", "blank", "answer", "call", "markup", "capped", "error", "cancelled")
 REQUEST_OUTCOMES = ("stop", "length", "tool_calls", "relayed", "cancelled", "rejected", "overloaded", "error")
 TOKEN_KINDS = ("prompt", "cached", "reasoning", "answer")
@@ -17,6 +25,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 class Metrics:
     def __init__(self) -> None:
+        # `_created` series are many, and nothing reads them.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -73,6 +83,13 @@ class Metrics:
         self.backend_failures = counter(
             "backend_failures", "Requests that the replica failed.", "model", "backend", "reason"
         )
+        self.add_request_series("")  # for requests that end before they have a model
+
+    def add_request_series(self, model: str) -> None:
+        for api in APIS:
+            self.request_duration.labels(model, api)
+            for outcome in REQUEST_OUTCOMES:
+                self.requests.labels(model, api, outcome)
 
 
 class ModelMetrics:
@@ -99,5 +116,4 @@ class ModelMetrics:
         self.continuation_delay = {
             reason: metrics.continuation_delay.labels(model, reason) for reason in CONTINUATIONS
         }
-        for outcome in REQUEST_OUTCOMES:
-            metrics.requests.labels(model, "chat", outcome)
+        metrics.add_request_series(model)
