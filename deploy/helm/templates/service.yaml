@@ -1,0 +1,18 @@
+{{- if not .Values.monitoringOnly }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "sluicegate.metadata" . | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "sluicegate.selector" . | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ .Values.service.port }}
+      targetPort: 8000
+{{- end }}
