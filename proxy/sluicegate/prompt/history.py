@@ -187,8 +187,8 @@ class _Study:
         first = [user, _calling(_call(1, "probe0002"), _call(2)), _result(3, "probe0002"), _result(4)]
         repeated = [*first, _calling(_call(5, name="look_further")), _result(6, name="look_further")]
         prompt = self.render(repeated)
-        unlisted = self.render([user, _calling(_call(1, name="unlisted_tool")), _say("user", 2)])
-        only_id_names_tool = "probe0001" in unlisted and "unlisted_tool" not in unlisted
+        unlisted = self.render([user, _calling(_call(1, long_id, "unlisted_tool")), _say("user", 2)])
+        only_id_names_tool = long_id in unlisted and "unlisted_tool" not in unlisted
         # A template that makes up the ids of calls still copies those of results, and the two must agree.
         if "functions.look_further:0" in prompt:
             self._adopt(ids="named by turn")

@@ -1,0 +1,163 @@
+"""Choosing a format from small templates that are put together from parts."""
+
+import pytest
+
+from sluicegate.chat import past_call
+from sluicegate.model import Model
+from sluicegate.prompt.history import History
+from sluicegate.prompt.template import ChatTemplate
+from sluicegate.prompt.tokenizer_files import TokenizerFiles
+from sluicegate.settings import ModelSettings
+from sluicegate_handlers import fold, load_families
+from support.proxy import WEATHER
+
+FAMILIES = load_families()
+NAME, JSON = "{{ call.function.name }}", "{{ call.function.arguments | tojson }}"
+OBJECT = f'{{"name": "{NAME}", "arguments": {JSON}}}'
+EACH = "{% for key, value in call.function.arguments.items() %}"
+THOUGHTS = {
+    "think": ("<think>", "</think>"),
+    "seed": ("<seed:think>", "</seed:think>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "cohere": ("<|START_THINKING|>", "<|END_THINKING|>"),
+    "gemma": ("<|channel>thought\n", "<channel|>"),
+}
+CALLS = {
+    "hermes": f"<tool_call>{OBJECT}</tool_call>",
+    "mistral": f"[TOOL_CALLS]{NAME}[ARGS]{JSON}",
+    "mistral-nemo": f"[TOOL_CALLS][{OBJECT}]",
+    "llama-3": OBJECT.replace('"arguments"', '"parameters"'),
+    "qwen-xml": f"<tool_call><function={NAME}>{EACH}"
+    "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>",
+    "glm": f"<tool_call>{NAME}{EACH}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
+    "lfm2": f"<|tool_call_start|>[{NAME}({EACH}"
+    "{{ key }}={{ value | tojson }},{% endfor %})]<|tool_call_end|>",
+}
+UNKNOWN_CALL = f"<run>{NAME} with {JSON}</run>"
+SHIPPED = {"start_anchor": "<|turn|>assistant:", "fields": {"content": {}}}
+
+
+def template(call="", thought=("", ""), answer=("", ""), end="<|over|>"):
+    """Like many real ones, it writes the thought's tags in a past turn even if they are empty."""
+    return (
+        "{{ tools | tojson }}{% for message in messages %}<|turn|>{{ message.role }}:"
+        "{% if message.role != 'assistant' %}{{ message.content }}{% else %}"
+        + ("{{ message.reasoning_content }}".join(thought) if thought[0] else "")
+        + "{% if message.content %}"
+        + "{{ message.content }}".join(answer)
+        + "{% endif %}{% for call in message.tool_calls or [] %}"
+        + call
+        + "{% endfor %}{% endif %}"
+        + end
+        + "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    )
+
+
+def format_of(source, families=FAMILIES, shipped=None, **settings):
+    files = TokenizerFiles(template=source, response_template=shipped)
+    return Model("model", files, ModelSettings(**settings), families).format
+
+
+def parse(format, text):
+    parser = format.parser({"weather": {}})
+    message = fold(parser.feed(text) + parser.finish())
+    return message.reasoning, message.content, [(call.name, call.complete) for call in message.calls]
+
+
+@pytest.mark.parametrize("thought", THOUGHTS)
+@pytest.mark.parametrize("calls", CALLS)
+def test_any_known_thought_pairs_with_any_known_calls(thought, calls):
+    format = format_of(template(CALLS[calls], THOUGHTS[thought]))
+    call = ChatTemplate(CALLS[calls], {}).render(
+        [], [], {"call": past_call("a", "weather", {"city": "Oslo"})}
+    )
+    assert format.family.name.rpartition("+")[2] == calls
+    assert parse(format, "Plan".join(THOUGHTS[thought]) + call) == ("Plan", "", [("weather", True)])
+    assert format.family.answer.open == ("",)
+
+
+def test_a_wrapper_survives_a_change_of_thought():
+    call = f"<|START_ACTION|>[{OBJECT}]<|END_ACTION|>"
+    format = format_of(template(call, THOUGHTS["think"], ("<|START_TEXT|>", "<|END_TEXT|>")))
+    assert parse(format, "<think>a</think><|START_TEXT|>b<|END_TEXT|>") == ("a", "b", [])
+
+
+def test_markers_that_are_only_mentioned_lose_to_those_that_parse():
+    mention = "Never write <tool_call><function=f><parameter=a>. "
+    assert format_of(mention + template(CALLS["mistral"])).family.name == "mistral"
+
+
+def test_a_template_that_only_teaches_calls_is_taken_at_its_word():
+    assert format_of("Call like <tool_call>…</tool_call>. " + template()).family.name == "hermes"
+
+
+def test_tool_definitions_and_ordinary_words_are_no_sign_of_a_call_syntax():
+    assert not format_of("Reply with Thought: and Action: lines. " + template()).reads_calls
+
+
+async def test_with_an_unknown_call_syntax_thoughts_are_served_and_tools_refused(start):
+    backend, proxy = await start(template(UNKNOWN_CALL, THOUGHTS["think"]))
+    backend.say("<think>Plan</think>Sunny")
+    result = await proxy.chat()
+    assert (result.reasoning, result.content) == ("Plan", "Sunny")
+    assert "--family-path" in (await proxy.chat(tools=[WEATHER])).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "name"),
+    [
+        (template(CALLS["hermes"]), {}, "hermes"),
+        (template(UNKNOWN_CALL), {}, "response-template"),
+        (template("<run>" + CALLS["hermes"]), {}, "response-template"),
+        ("<tool_call>" + template(), {}, "response-template"),
+        (template(UNKNOWN_CALL), {"family": "glm"}, "glm"),
+    ],
+    ids=["proved", "unknown", "markup left", "unchecked", "named"],
+)
+def test_a_shipped_response_template_is_used_unless_a_family_is_proved(source, settings, name):
+    assert format_of(source, shipped=SHIPPED, **settings).family.name == name
+
+
+def test_an_operators_family_is_detected_and_wins_a_tie(tmp_path):
+    (tmp_path / "run.toml").write_text(
+        '[[calls]]\nhead = "<run>{name} with"\narguments = "json"\ntail = "</run>"'
+    )
+    (tmp_path / "twin.toml").write_text(
+        '[[calls]]\nopen = "[TOOL_CALLS]"\ngroup = "list"\narguments = "object"'
+    )
+    families = load_families([tmp_path])
+    assert format_of(template(UNKNOWN_CALL), families).family.name == "run"
+    assert format_of(template(CALLS["mistral-nemo"]), families).family.name == "twin"
+
+
+def test_a_template_that_copies_ids_gets_ids_that_name_the_tool():
+    source = template(
+        "<|tool_calls_section_begin|><|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+        f"{JSON}<|tool_call_end|><|tool_calls_section_end|>"
+    ).replace("{{ message.role }}:", "{{ message.role }}{{ message.tool_call_id }}:")
+    assert format_of(source).family.name == "kimi-k2"
+    exchange = [
+        {"role": "assistant", "content": "", "tool_calls": [past_call("call_1", "weather", {})]},
+        {"role": "tool", "content": "Sunny", "tool_call_id": "call_1"},
+    ]
+    prompt = History(ChatTemplate(source, {})).render(exchange * 2, [WEATHER], {})
+    assert [prompt.count(one) for one in ("functions.weather:0", "functions.weather:1", "call_1")] == [
+        2,
+        2,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("end", "learned"),
+    [
+        ("<|over|>", ["<|over|>"]),
+        ("\n<end_of_turn>", ["<end_of_turn>"]),
+        ("</assistant>", ["</assistant>"]),
+        ("</message><|over|>", ["<|over|>"]),
+        *((end, []) for end in ("</div>", "<br/>", "</legend>", "</return_value>", "<!---->", "\n\n", "###")),
+    ],
+)
+def test_an_end_of_turn_is_never_something_that_answers_hold(end, learned):
+    assert list(format_of(template(end=end)).grammar.ends) == learned
