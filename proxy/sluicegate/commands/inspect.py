@@ -1,5 +1,6 @@
 """`sluicegate inspect`: what was discovered of each backend and model, and why."""
 
+import sys
 from collections.abc import Iterator
 
 from sluicegate_handlers import load_families
@@ -39,6 +40,11 @@ def sample_prompt(model: Model, thinking: bool | None) -> Prompt:
     return model.builder.build(Chat([{"role": "user", "content": "Hello"}], thinking=thinking), frozenset())
 
 
+def show(text: str) -> None:
+    """Print in UTF-8 whatever the locale, since replies and markers hold any character."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+
+
 async def inspect(settings: Settings) -> int:
     problems = 0
     for backend, model in await models_of(settings):
@@ -48,7 +54,7 @@ async def inspect(settings: Settings) -> int:
             lines.append(("not ready", model))
         else:
             lines += _facts(model)
-        print("\n".join(f"{label:<18}{value}" for label, value in lines), end="\n\n")
+        show("".join(f"{label:<18}{value}\n" for label, value in lines))
     return int(problems > 0)
 
 

@@ -1,6 +1,7 @@
 """`sluicegate parse`: a raw reply in, its message or events out."""
 
 import argparse
+import io
 import json
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..errors import SetupError
 from ..model import template_format
 from ..prompt.tokenizer_files import read_json
 from ..settings import Settings, read_text
-from .inspect import models_of, sample_prompt
+from .inspect import models_of, sample_prompt, show
 
 
 class _AnyTool(dict[str, dict[str, object]]):
@@ -24,6 +25,9 @@ class _AnyTool(dict[str, dict[str, object]]):
     def __contains__(self, name: object) -> bool:
         return True
 
+    def __missing__(self, name: str) -> dict[str, object]:
+        return {}
+
 
 async def parse(settings: Settings, options: argparse.Namespace) -> int:
     format, opening, held = await _format(settings)
@@ -31,10 +35,11 @@ async def parse(settings: Settings, options: argparse.Namespace) -> int:
         opening, held = options.opening, False
     tools = _tools(options.tools) if options.tools else _AnyTool()
     parser = format.hold(tools, opening) if held else format.parser(tools, opening)
-    text = read_text(options.file) if options.file else sys.stdin.read()
+    text = read_text(options.file) if options.file else _standard_input()
     events = parser.feed(text) + parser.finish(options.cut)
     if options.events:
-        print("\n".join(json.dumps(event, ensure_ascii=False) for event in events))
+        for event in events:
+            show(json.dumps(event, ensure_ascii=False))
         return 0
     message, kinds = fold(events), [kind for kind, _ in events]
     result = {
@@ -44,8 +49,15 @@ async def parse(settings: Settings, options: argparse.Namespace) -> int:
         "finish_reason": finish_reason(options.cut, kinds.count(CALL), kinds.count(CALL_END)),
         "recoveries": [reason for kind, reason in events if kind == RECOVERY],
     }
-    print(json.dumps(result, ensure_ascii=False, indent=2))
+    show(json.dumps(result, ensure_ascii=False, indent=2))
     return 0
+
+
+def _standard_input() -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), encoding="utf-8-sig").read()
+    except ValueError as error:
+        raise SetupError(f"standard input: {error}") from None
 
 
 async def _format(settings: Settings) -> tuple[Format, str, bool]:
