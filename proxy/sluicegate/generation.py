@@ -13,6 +13,7 @@ from sluicegate_handlers.stops import StopTokens
 
 from .backends.http import Exchange
 from .chat import Ending, Usage
+from .handover import Redirect
 from .job import Job
 from .output import Output, Stopped, Write
 from .turn import Constraint, Turn
@@ -33,7 +34,7 @@ class Client(Protocol):
         """Send what was written. The source is paused if the client is behind."""
 
 
-class _OverBudget(Exception):
+class _OverBudget(Redirect):
     pass
 
 

@@ -16,6 +16,7 @@ from sluicegate_handlers.writer import TurnWriter
 from .chat import Ending
 from .contract import Contract, broken
 from .generation import Generation
+from .handover import Redirect
 from .output import Stopped
 from .prompt.shield import SEAM
 from .tool_names import NamePicker, Picked
@@ -25,10 +26,11 @@ _PLAIN = Format(Family("plain"))
 _MAX_STEERED_CALLS = 128
 
 
-class _Begun(Exception):
+class _Begun(Redirect):
     """The model has begun something that must be steered: a call to `tool`, or else text."""
 
     def __init__(self, tool: str | None = None) -> None:
+        super().__init__()
         self.tool = tool
 
 
@@ -36,7 +38,7 @@ class _Cut(Exception):
     """A token limit has ended the reply."""
 
 
-class _CallEnded(Exception):
+class _CallEnded(Redirect):
     """The model writes on after a forced call, as it can where the constraint did not hold."""
 
 

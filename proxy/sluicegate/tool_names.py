@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from sluicegate_handlers.events import CONTENT, Event
 
 from .contract import broken
+from .handover import Redirect
 
 
-class Picked(Exception):
+class Picked(Redirect):
     """The text so far fits one name at most, so the rest need not be generated."""
 
 

@@ -15,6 +15,7 @@ from .backends.replica import Replica
 from .backends.stream import OnToken, Stream
 from .chat import Json, Usage
 from .errors import CONTEXT_OVERFLOW, ApiError, BackendError
+from .handover import HandoverStream, Redirect
 from .job import Job
 
 
@@ -29,7 +30,7 @@ class Constraint:
 _FREE = Constraint()
 
 
-class _Diverged(Exception):
+class _Diverged(Redirect):
     """A replica that was to write the constrained text again wrote something else."""
 
 
@@ -56,6 +57,7 @@ class Turn:
         self._started = False
         self._reason: str | None = None  # why the next request is made
         self._interruption: Exception | None = None
+        self._stopped_at = 0.0  # when the proxy stopped the last request, if it did
         self._estimated_prompt = 0
 
     @property
@@ -131,7 +133,7 @@ class Turn:
             job.metrics.continuations[reason].inc()
             self._flush(None)
         job.record.backend = replica.endpoint.name
-        repeated, asked_at = text[start:], monotonic()
+        repeated, since, self._stopped_at = text[start:], self._stopped_at or monotonic(), 0.0
 
         def until_new_text(text: str, ids: Sequence[int], count: int) -> None:
             nonlocal repeated
@@ -142,26 +144,40 @@ class Turn:
                 raise _Diverged
             text, repeated, stream.on_token = text[len(repeated) :], "", self._on_token
             if reason:
-                job.metrics.continuation_delay[reason].observe(monotonic() - asked_at)
+                job.metrics.continuation_delay[reason].observe(monotonic() - since)
             if not self._started:
                 self._started = True
                 self._on_start(Usage(stream.prompt_tokens or 0, stream.cached_tokens))
             self._on_token(text, ids, count)
 
-        self._stream = stream = Stream(until_new_text, self._flush, job.settings)
+        kind = HandoverStream if replica.backend.kind == "llamacpp" else Stream
+        self._stream = stream = kind(until_new_text, self._flush, job.settings)
         try:
-            with replica.busy():
-                await replica.backend.complete(completion, stream)
+            await self._send(completion, stream)
+        except Redirect as redirect:
+            self._stopped_at = redirect.at
+            raise
         finally:
             self._note_prompt(stream, tokens_at_start)
             if reason:
                 job.record.continuations.append(stream.cached_tokens)
-            if interruption := self._interruption:
-                self._interruption = None
-                raise interruption
         if repeated:
             raise _Diverged
         return stream
+
+    async def _send(self, completion: Completion, stream: Stream) -> None:
+        """If the proxy stopped the request, raises the reason, whatever became of the request since."""
+        failure = None
+        try:
+            with self.replica.busy():
+                await self.replica.backend.complete(completion, stream)
+        except Exception as error:
+            failure = error
+        finally:
+            redirect = stream.conclude() if isinstance(stream, HandoverStream) else None
+        interruption, self._interruption = self._interruption, None
+        if reason := redirect or interruption or failure:
+            raise reason
 
     def _note_prompt(self, stream: Stream, generated: int) -> None:
         """`generated` is how many of the model's own tokens came before this request."""

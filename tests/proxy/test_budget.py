@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.backend import KINDS, tokens_of
+from support.backend import KINDS, STALL, tokens_of
 from support.proxy import THINKING_OFF, WEATHER, Result
 
 RAMBLE = "a" + " b" * 60
@@ -159,3 +159,17 @@ async def test_a_held_thought_counts_as_reasoning_tokens(start, thought, tokens)
     reply_in_turn(backend, [*thought, "Sun"])
     usage = (await proxy.chat(**THINKING_OFF)).usage
     assert usage["completion_tokens_details"]["reasoning_tokens"] == tokens
+
+
+async def test_llama_cpp_is_asked_again_only_once_it_has_let_go(start):
+    backend, proxy = await start("always_thinks")
+    busy_slots = []
+
+    def script(ask):
+        busy_slots.append(backend.open_streams)
+        return ["Sun"] if len(busy_slots) % 2 == 0 else ["a", " b", STALL]
+
+    backend.script = script
+    for _ in range(3):
+        assert await proxy.chat(thinking_token_budget=2) == Result("a b", "Sun", [], "stop")
+    assert busy_slots == [0] * 6
