@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from sluicegate_handlers import Family, Format, TemplateFormat, family_named
 from sluicegate_handlers.detect import detect
@@ -58,7 +58,7 @@ class Model:
         parts = tags_of(dataclasses.replace(self.format.family, end=()))
         ends = frozenset(end.strip() for end in self.format.grammar.ends) - parts
         self.markers = Markers(files, self.format.tags, ends, sample.evidence.text)
-        self.shield = Shield()
+        self.shield = Shield(sample.evidence.text)
 
     def _study(self, source: str, files: TokenizerFiles) -> tuple[ChatTemplate, History, Sample]:
         try:
@@ -71,7 +71,8 @@ class Model:
         return template, history, Sample(template, history)
 
     def thinking_budget(self, chat: Chat) -> int | None:
-        budgets = (chat.thinking_budget, self.settings.effort_budgets.get(chat.effort or ""))
+        by_effort: Mapping[Any, int] = self.settings.effort_budgets
+        budgets = (chat.thinking_budget, by_effort.get(chat.effort))
         return next((one for one in budgets if one is not None), self.settings.thinking_token_budget)
 
     async def prompt(self, chat: Chat, backend: Backend, size: int) -> Prompt:

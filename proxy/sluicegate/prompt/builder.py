@@ -58,7 +58,8 @@ class PromptBuilder:
             added, closing = writer.text, True
         if prefill:
             added += self._write_prefill(prefill, opening + added)
-        held = closing and not prefill and self._thought is not None and self._thought.hold != "never"
+        is_begun = prefill and (prefill["content"] or prefill.get("reasoning_content"))
+        held = closing and not is_begun and self._thought is not None and self._thought.hold != "never"
         return Prompt(text + added, (opening + added).replace(SEAM, ""), held)
 
     def _shielded(self, message: Json, control: frozenset[str]) -> Json:

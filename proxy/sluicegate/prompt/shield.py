@@ -25,6 +25,7 @@ _SHAPES = [
         r"◁/?\w{1,40}▷",
     )
 ]
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"]{2,})\1\s*,\s*(?:''|"")\s*\)""")
 _MAX_REMEMBERED = 100_000
 
 
@@ -55,7 +56,9 @@ def suspects_in(text: str) -> set[str]:
 class Shield:
     """Knows one model's control tokens, and remembers which look-alikes are ordinary text."""
 
-    def __init__(self) -> None:
+    def __init__(self, template_source: str) -> None:
+        # A template that deletes `/think` from messages would turn `<|im_/thinkend|>` into a control token.
+        self._deleted = {text for _, text in _DELETION.findall(template_source)}
         self._control: set[str] = set()
         self._shapeless: list[str] = []
         self._ordinary: set[str] = set()
@@ -78,7 +81,8 @@ class Shield:
         self._ordinary |= asked - control
 
     def among(self, suspects: set[str]) -> frozenset[str]:
-        return frozenset(suspects & self._control)
+        joinable = (one for one in suspects for text in self._deleted if text in one and text != one)
+        return frozenset(suspects & self._control).union(joinable)
 
 
 def shielded(value: Any, tokens: frozenset[str]) -> Any:
