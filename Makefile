@@ -10,7 +10,7 @@ demo: .venv/installed
 test: .venv/installed-test
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/installed-lint
+lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,7 +28,5 @@ pins:
 	@touch $@
 
 .venv/installed-%: .venv/installed
-	$(PIP) --editable '.[$(if $(filter lint,$*),test$(comma)lint,$*)]'
+	$(PIP) --editable '.[$*]'
 	@touch $@
-
-comma := ,
