@@ -1,6 +1,7 @@
 """Reads a request's body, within the limits that keep one request from holding up the others."""
 
 import asyncio
+import zlib
 
 from aiohttp import web
 
@@ -11,6 +12,8 @@ from .settings import Settings
 # Parsing costs by the value, not by the byte, and no other thread can run meanwhile.
 MAX_CHAT_VALUES = 250_000
 MAX_RELAYED_VALUES = 2_000_000  # a prompt may come as token ids
+
+_EITHER_HEADER = 32
 
 
 async def read_body(request: web.Request, settings: Settings, max_values: int) -> bytes:
@@ -28,9 +31,23 @@ async def read_body(request: web.Request, settings: Settings, max_values: int) -
         ) from None
     except web.RequestPayloadError:
         raise ApiError("the request's body cannot be decoded", code="invalid_body") from None
+    if (encoding := request.headers.get("Content-Encoding", "identity").lower()) != "identity":
+        body = await asyncio.to_thread(_unpacked, body, encoding, settings.max_body_bytes + 1)
+        if len(body) > settings.max_body_bytes:
+            raise _too_large(too_large)
     if len(body) > max_values and await compute(len(body), _has_more_values, body, max_values):
         raise _too_large(f"the request has more than {max_values} JSON values")
     return body
+
+
+def _unpacked(body: bytes, encoding: str, most: int) -> bytes:
+    """aiohttp would do this on the event loop, and go on to the end of a body that has been refused."""
+    if encoding not in ("gzip", "deflate"):
+        raise ApiError("Content-Encoding can be gzip or deflate", status=415, code="unsupported_encoding")
+    try:
+        return zlib.decompressobj(zlib.MAX_WBITS | _EITHER_HEADER).decompress(body, most)
+    except zlib.error:
+        raise ApiError("the request's body cannot be unpacked", code="invalid_body") from None
 
 
 def _too_large(message: str) -> ApiError:

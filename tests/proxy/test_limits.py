@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import zlib
 
 import pytest
 
@@ -44,6 +45,21 @@ async def test_a_body_past_the_limit_is_refused_however_it_comes(start, cleanup)
     reader, _ = await send_raw(proxy, cleanup, request_bytes(user="x" * 20_000)[:200])
     assert b" 413 " in await reader.readline()  # with no wait for the rest
     await settled(proxy)
+
+
+async def test_a_packed_body_is_read_or_refused_with_the_reason(start):
+    _, proxy = await start()
+    body = json.dumps({"messages": QUESTION}).encode()
+    for encoding, data, status in [
+        ("gzip", gzip.compress(body), 200),
+        ("deflate", zlib.compress(body), 200),
+        ("gzip", body, 400),
+        ("br", body, 415),
+    ]:
+        headers = {"Content-Encoding": encoding}
+        assert (
+            await proxy.http.post(proxy.url + "/v1/chat/completions", data=data, headers=headers)
+        ).status == status
 
 
 async def test_a_body_that_never_comes_times_out(start, cleanup):
