@@ -1,9 +1,12 @@
 """The thinking budget, through the running proxy."""
 
+import asyncio
+import contextlib
+
 import pytest
 
 from support.backend import KINDS, STALL, tokens_of
-from support.proxy import THINKING_OFF, WEATHER, Result
+from support.proxy import THINKING_OFF, WEATHER, Result, eventually
 
 RAMBLE = "a" + " b" * 60
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -161,15 +164,59 @@ async def test_a_held_thought_counts_as_reasoning_tokens(start, thought, tokens)
     assert usage["completion_tokens_details"]["reasoning_tokens"] == tokens
 
 
-async def test_llama_cpp_is_asked_again_only_once_it_has_let_go(start):
-    backend, proxy = await start("always_thinks")
-    busy_slots = []
+@pytest.fixture
+def start_slow_to_cancel(start_backend, start_proxy, cleanup):
+    """A backend behind a relay, which passes on the end of a connection only when `noticed` has run."""
+
+    async def start(noticed):
+        backend = await start_backend("llamacpp", "always_thinks")
+
+        async def copy(source, sink):
+            with contextlib.suppress(ConnectionError):
+                while data := await source.read(65536):
+                    sink.write(data)
+
+        async def relay(reader, writer):
+            replies, requests = await asyncio.open_connection("127.0.0.1", backend.port)
+            with contextlib.closing(writer), contextlib.closing(requests):
+                replying = asyncio.create_task(copy(replies, writer))
+                await copy(reader, requests)
+                await noticed()
+                requests.close()
+                await replying
+                await eventually(lambda: not backend.open_streams)
+
+        server = await asyncio.start_server(relay, "127.0.0.1", 0)
+        cleanup.callback(server.close)
+        return backend, await start_proxy(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+
+    return start
+
+
+def think_then_answer(backend, *thought):
+    """Returns how many streams were open when each request came."""
+    open_streams = []
 
     def script(ask):
-        busy_slots.append(backend.open_streams)
-        return ["Sun"] if len(busy_slots) % 2 == 0 else ["a", " b", STALL]
+        open_streams.append(backend.open_streams)
+        return ["Sun"] if "</think>" in ask.prompt else ["a", " b", *thought]
 
     backend.script = script
-    for _ in range(3):
-        assert await proxy.chat(thinking_token_budget=2) == Result("a b", "Sun", [], "stop")
-    assert busy_slots == [0] * 6
+    return open_streams
+
+
+async def test_llama_cpp_is_asked_again_only_once_it_has_freed_the_slot(start_slow_to_cancel):
+    backend, proxy = await start_slow_to_cancel(lambda: asyncio.sleep(0.05))
+    open_streams = think_then_answer(backend, STALL)
+    assert await proxy.chat(thinking_token_budget=2) == Result("a b", "Sun", [], "stop")
+    assert open_streams == [0, 0]
+
+
+async def test_a_server_that_writes_on_regardless_is_cut_off(start_slow_to_cancel):
+    answered = asyncio.Event()
+    backend, proxy = await start_slow_to_cancel(answered.wait)
+    open_streams = think_then_answer(backend, *[0.005, " c"] * 2000)
+    assert await proxy.chat(thinking_token_budget=2) == Result("a b", "Sun", [], "stop")
+    assert open_streams == [0, 1]
+    answered.set()
+    await eventually(lambda: not backend.open_streams)
