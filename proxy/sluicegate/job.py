@@ -26,6 +26,10 @@ class Job:
     metrics: ModelMetrics
     record: Record
 
+    def close(self) -> None:
+        """Let go of the large parts at once, since a generation's callbacks keep the job in a cycle."""
+        self.chat.messages, self.chat.tools, self.prompt = [], [], Prompt("", "")
+
 
 async def prepare(chat: Chat, size: int, pool: Pool, record: Record) -> tuple[list[Replica], Prompt]:
     """Route a chat and build its prompt. The first replica is the one that the prompt was built with."""

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import traceback
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from time import monotonic
@@ -51,6 +52,14 @@ class Record:
         self._is_cut_off = True
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
+
+    def close(self) -> None:
+        """An error's frames hold the body in a cycle, which the collector may leave for a long time."""
+        self.until_end.close()
+        error: BaseException | None = self.error
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__, error = None, error.__context__
 
     @property
     def outcome(self) -> str:

@@ -132,7 +132,7 @@ class Service:
         record.streams = streams
 
     def _account(self, record: Record) -> None:
-        record.until_end.close()
+        record.close()
         self._active.remove(record)
         self._streams -= record.streams
         if not self._active:
@@ -156,6 +156,7 @@ class Service:
         contract = await Contract.of(chat)
         metrics = self._model_metrics(model.name, model.format.family.name)
         job = Job(chat, model, prompt, replicas, self.pool, self.settings, metrics, record)
+        record.until_end.callback(job.close)
         return await (Streamed if reply.stream else Whole)(job, reply, contract).deliver(request)
 
     async def _relay(self, request: web.Request, record: Record) -> web.StreamResponse:

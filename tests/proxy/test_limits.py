@@ -1,15 +1,17 @@
 """Each limit refuses what is past it, and lets by what coding agents send."""
 
 import asyncio
+import gc
 import gzip
 import json
+import tracemalloc
 import zlib
 
 import pytest
 
 from sluicegate.api.protocol import MAX_CHOICES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOOLS
 from sluicegate.body import MAX_CHAT_VALUES
-from support.backend import STALL
+from support.backend import STALL, Ask
 from support.proxy import QUESTION, THINKING_OFF, eventually, tool
 from support.sockets import endless, request_bytes, send_raw, settled
 
@@ -60,6 +62,24 @@ async def test_a_packed_body_is_read_or_refused_with_the_reason(start):
         assert (
             await proxy.http.post(proxy.url + "/v1/chat/completions", data=data, headers=headers)
         ).status == status
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"), [({}, 200), ({"n": 0}, 400), ({"tool_choice": "required"}, 400)]
+)
+async def test_a_large_request_is_freed_without_the_garbage_collector(start, cleanup, fields, status):
+    backend, proxy = await start()
+    backend.ask = lambda *_: Ask({}, {}, [0], "", None, None, None)
+    body = request_bytes(messages=[{"role": "user", "content": "x" * 1_000_000}], stream=False, **fields)
+    reader, writer = await send_raw(proxy, cleanup, b"")
+    cleanup.callback(gc.enable)
+    cleanup.callback(tracemalloc.stop)
+    gc.disable()
+    tracemalloc.start()
+    for _ in range(12):
+        writer.write(body)
+        assert b" %d " % status in await reader.readuntil(b"\r\n\r\n")
+    assert tracemalloc.get_traced_memory()[0] < 8_000_000
 
 
 async def test_a_body_that_never_comes_times_out(start, cleanup):
