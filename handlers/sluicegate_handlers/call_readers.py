@@ -18,6 +18,7 @@ class Caller(Machine, ABC):
     """The parser, as a call's reader sees it."""
 
     grammar: Grammar
+    is_sure = False  # the latest call's markup cannot be ordinary text
 
     def write(self, arguments: str) -> None:
         if arguments:
@@ -84,7 +85,7 @@ class ObjectReader(Reader):
         self._name = ""
         self._arguments = ""  # kept only if they come before the name, or as a string
         self._begun = False
-        self._has_stray_member = False
+        self._has_stray_member = False  # with no `arguments`, it may be one, which must not be lost
         self._key = ""
         self._value: list[str] = []
 
@@ -107,11 +108,13 @@ class ObjectReader(Reader):
         if role is None and not self._begun and (self._doubtful or is_object):
             parser.fail_call()  # some other JSON, or arguments under a key that would lose them
         elif role == "arguments" and is_object and self._name and not self._begun:
-            self._begun = True
-            parser.begin_call(self._name)
+            self._begin()
             parser.reader = read_arguments(parser, self._syntax, then=self)
         else:
-            self._key, self._value = "other" if role is None else role, []
+            self._key, self._value = role or "", []
+            self._has_stray_member |= role is None
+            if self._begun and role != "":
+                parser.recover("markup_dropped")
             parser.reader = JsonReader(self._value.append, self._member_read)
 
     def _member_read(self, valid: bool, _: str) -> None:
@@ -129,16 +132,21 @@ class ObjectReader(Reader):
         text = json.loads(value).encode(errors="replace").decode() if value[0] == '"' else None
         if self._key == "name":
             self._name = text or ""
+            self._parser.is_sure |= self._name in self._parser.tools
             return bool(text) and (text in self._parser.tools or not self._doubtful)
         if self._key == "arguments":
             self._arguments = "{}" if value in ("null", '""') else text or value
             return _is_object(self._arguments)
-        self._has_stray_member |= self._key == "other"  # with no `arguments`, it is one that would be lost
         return True
 
-    def _deliver(self, arguments: str) -> None:
+    def _begin(self) -> None:
+        if self._has_stray_member:
+            self._parser.recover("markup_dropped")
         self._begun = True
         self._parser.begin_call(self._name)
+
+    def _deliver(self, arguments: str) -> None:
+        self._begin()
         self._parser.write(arguments)
         self._parser.complete_call()
 

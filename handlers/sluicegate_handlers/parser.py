@@ -101,7 +101,7 @@ class Parser(Caller):
 
     def _open_call(self, rule: Rule) -> None:
         syntax, loose, empty = rule.detail
-        self._syntax = syntax
+        self._syntax, self.is_sure = syntax, not syntax.doubtful
         self._call_from, self._begun, self._complete = self.start, False, False
         if self.place.name == "thought":
             self._trial_from, self._trial_passed, self._reported = self.start, False, len(self.events)
@@ -123,7 +123,7 @@ class Parser(Caller):
             )
 
     def begin_call(self, name: str) -> None:
-        self._begun = True
+        self._begun = self.is_sure = True
         self.events.append((CALL, name))
 
     def complete_call(self) -> None:
@@ -138,7 +138,7 @@ class Parser(Caller):
         if place.on_trial and not self._trial_passed:
             self._end_trial(self.end)
             self._go(Place("thought", place.calls))
-        elif self._cut and (self._begun or not self._is_doubtful):  # it may only have stopped short
+        elif self._cut and self.is_sure:  # it may only have stopped short
             self.recover("markup_dropped")
             self._go(place._replace(name="ended"))
         elif self._begun:
@@ -150,7 +150,7 @@ class Parser(Caller):
             self._go(Place("answer", place.calls, wrapped=place.wrapped, on_trial=place.on_trial))
 
     def _return_markup(self, end: int | None) -> None:
-        if not self._is_doubtful:
+        if self._syntax and not self._syntax.doubtful:
             self.recover("markup_as_text")
         if markup := self.raw(self._call_from, end):
             self.events.append((CONTENT, markup))
@@ -185,22 +185,26 @@ class Parser(Caller):
 
     def _flush(self, cut: bool) -> None:
         """Read the withheld tail, unless it is unfinished markup and the token limit is to blame."""
+        if self._tail_is_unfinished_markup(cut):
+            if cut:
+                self.tail = ""
+                self.recover("markup_dropped")
+            elif not self.in_call:
+                self.recover("markup_as_text")
+        self.scan(self.tail, final=True)
+
+    def _tail_is_unfinished_markup(self, cut: bool) -> bool:
         tail, place = self.tail, self.place
-        if self.in_call:
-            is_markup = self._begun  # until then, the call stands or falls as a whole
-        else:
-            in_header = place.name == "start" and self.grammar.family.header
-            is_markup = bool(in_header or place.name == "section" or self.grammar.find_tag(tail))
-        if tail.strip() and is_markup and not self.thinking:
-            rule, start, _ = self.reader.scanner.find(tail, 0, True, self.tools)
-            if start or rule.tag in ("text", "other", "word", "raw"):
-                if cut:
-                    self.tail = ""
-                    self.recover("markup_dropped")
-                    return
-                if not self.in_call:
-                    self.recover("markup_as_text")
-        self.scan(tail, final=True)
+        if not tail.strip() or self.thinking:
+            return False
+        rule, start, end = self.reader.scanner.find(tail, 0, True, self.tools)
+        is_unfinished = start > 0 or rule.tag in ("text", "other", "word", "raw")
+        if self.in_call:  # one that has not begun stands or falls as a whole
+            return is_unfinished and self._begun
+        in_header = place.name == "start" and self.grammar.family.header
+        if in_header or place.called or place.name == "section":
+            return is_unfinished or (cut and rule.tag in ("skip", "section_end") and end < len(tail))
+        return is_unfinished and bool(self.grammar.find_tag(tail))
 
     def _judge(self, cut: bool) -> None:
         """The reply is over, and the thought never closed."""
@@ -225,15 +229,11 @@ class Parser(Caller):
                 self.reader.abandon()
                 if not cut:
                     self.recover("invalid_arguments")
-            elif cut and not self._is_doubtful:
+            elif cut and self.is_sure:
                 self.recover("markup_dropped")
             else:
                 self._return_markup(None)
         self._go(Place("ended", calls=False))
-
-    @property
-    def _is_doubtful(self) -> bool:
-        return self._syntax is not None and self._syntax.doubtful
 
     @property
     def in_call(self) -> bool:

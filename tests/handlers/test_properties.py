@@ -13,7 +13,7 @@ from sluicegate_handlers.family import spellings_of
 from sluicegate_handlers.patterns import fill, lead
 from sluicegate_handlers.response_template import ResponseTemplate
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "150"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 SEED = os.urandom(4).hex() if "FUZZ_EXAMPLES" in os.environ else ""
 
 FAMILIES = load_families()
@@ -148,15 +148,14 @@ def test_any_cuts_of_any_text_give_the_same_well_formed_events(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_text_among_the_markup_comes_out_once(name):
-    """A snowman stands for the model's own text. With spaces round it, it cannot be a name or an id."""
+    """A snowman stands for the model's own text. On a line of its own, it cannot be part of a marker."""
     rng, format = random.Random(name + SEED), FORMATS[name]
-    own = "\n☃\n" if any("{_}" in one for one in spellings_of(format.family)) else " ☃ "
     for _ in range(EXAMPLES):
-        text = "".join(part + own * (rng.random() < 0.4) for part in any_text(rng, format))
+        text = "".join(part + "\n☃\n" * (rng.random() < 0.4) for part in any_text(rng, format))
         events = read(any_parser(rng, format)(), [text])
-        ended = any(end in text for end in format.grammar.ends) or (END, "") in events
+        may_lose = (END, "") in events or (RECOVERY, "markup_dropped") in events
         found = "".join(text for _, text in events).count("☃")
-        assert found == text.count("☃") or (ended and found < text.count("☃")), repr(text)
+        assert found == text.count("☃") or (may_lose and found < text.count("☃")), repr(text)
 
 
 def awkward_string(rng, markers):

@@ -171,6 +171,15 @@ def test_a_cut_call_is_never_closed_up():
     assert parse("qwen-xml", "<tool_call><function=f><parameter=n>\n1", cut=True)[2] == [("f", '{"n": "1')]
 
 
+def test_a_cut_drops_doubtful_markup_once_it_has_named_a_tool():
+    assert parse("llama-3", '{"name": "f", "param', cut=True) == only(recovery="markup_dropped")
+    assert parse("llama-3", '{"name": "Ann', cut=True) == only(content='{"name": "Ann')
+
+
+def test_a_cut_drops_half_a_marker_after_a_call():
+    assert parse("hermes", CALL + "\n<tool_c", cut=True) == only(calls=[F], recovery="markup_dropped")
+
+
 @pytest.mark.parametrize("markup", ['<tool_call>\n{"na', "<tool_call>\n"])
 def test_markup_that_never_became_a_call_is_text_or_dropped(markup):
     assert parse("hermes", "a" + markup) == only(content="a" + markup, recovery="markup_as_text")
@@ -205,7 +214,6 @@ def test_arguments_past_repair_are_kept_as_written(written):
         ('{"arguments": {"a": "x"}, "name": "f"}', F),
         ('{"name": "f", "arguments": "{\\"a\\": \\"x\\"}"}', F),
         ('{"id": 1, "type": "function", "name": "f", "parameters": {"a": "x"}}', F),
-        ('{"name": "f", "reason": "why not", "arguments": {"a": "x"}}', F),
         ('{\n  "name": "f",\n  "arguments": {\n    "a": "x"\n  }\n}', F),
         (OBJECT + "}", F),
         ('{"name": "g"}', G),
@@ -214,6 +222,11 @@ def test_arguments_past_repair_are_kept_as_written(written):
 )
 def test_the_forms_of_a_call_object(written, call):
     assert parse("hermes", f"<tool_call>{written}</tool_call>") == only(calls=[call])
+
+
+def test_a_stray_member_is_dropped_and_counted():
+    text = '<tool_call>{"name": "f", "reason": "why not", "arguments": {"a": "x"}}</tool_call>'
+    assert parse("hermes", text) == only(calls=[F], recovery="markup_dropped")
 
 
 def test_flattened_arguments_are_not_lost():
