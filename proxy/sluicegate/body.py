@@ -22,15 +22,15 @@ async def read_body(request: web.Request, settings: Settings, max_values: int) -
         raise _too_large(too_large)
     try:
         async with asyncio.timeout(settings.idle_timeout):
-            body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise _too_large(too_large) from None
+            body = await _received(request, settings.max_body_bytes)
     except TimeoutError:
         raise ApiError(
             "the request's body did not arrive in time", status=408, code="request_timeout"
         ) from None
     except web.RequestPayloadError:
         raise ApiError("the request's body cannot be decoded", code="invalid_body") from None
+    if len(body) > settings.max_body_bytes:
+        raise _too_large(too_large)
     if (encoding := request.headers.get("Content-Encoding", "identity").lower()) != "identity":
         body = await asyncio.to_thread(_unpacked, body, encoding, settings.max_body_bytes + 1)
         if len(body) > settings.max_body_bytes:
@@ -38,6 +38,15 @@ async def read_body(request: web.Request, settings: Settings, max_values: int) -
     if len(body) > max_values and await compute(len(body), _has_more_values, body, max_values):
         raise _too_large(f"the request has more than {max_values} JSON values")
     return body
+
+
+async def _received(request: web.Request, limit: int) -> bytes:
+    """`request.read()` would keep the body for as long as its connection then stays idle."""
+    pieces, size = [], 0
+    while size <= limit and (piece := await request.content.readany()):
+        pieces.append(piece)
+        size += len(piece)
+    return b"".join(pieces)
 
 
 def _unpacked(body: bytes, encoding: str, most: int) -> bytes:

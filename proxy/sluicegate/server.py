@@ -48,9 +48,7 @@ class Service:
         self.metrics.requests_in_flight.set_function(lambda: len(self._active))
 
     def app(self) -> web.Application:
-        app = web.Application(
-            client_max_size=self.settings.max_body_bytes, handler_args={"auto_decompress": False}
-        )
+        app = web.Application(handler_args={"auto_decompress": False})
         for path, protocol in PROTOCOLS.items():
             app.router.add_post(
                 path, self._handler(protocol.api, protocol, functools.partial(self._chat, protocol))
