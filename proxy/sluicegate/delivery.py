@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import orjson
 from aiohttp import web
 
-from sluicegate_handlers.events import Event, Kind, fold
+from sluicegate_handlers.events import Event, Kind
 
 from .api.protocol import Reply
 from .backends.http import Exchange
@@ -99,7 +99,7 @@ class Whole(_Delivery):
         self._events: list[list[Event]] = [[] for _ in range(self._job.chat.n)]
         self._endings: dict[int, Ending] = {}
         await self._generate()
-        choices = [(fold(events), self._endings[choice]) for choice, events in enumerate(self._events)]
+        choices = [(events, self._endings[choice]) for choice, events in enumerate(self._events)]
         response = json_response(self._reply.whole(choices, self._job.record.usage), headers=self._headers)
         return await send_whole(request, response, self._job.settings)
 

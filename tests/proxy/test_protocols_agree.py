@@ -127,10 +127,7 @@ async def test_the_same_raw_reply_says_the_same_through_every_protocol(start, te
 
 
 @pytest.mark.parametrize("through", [through_messages, through_responses])
-@pytest.mark.parametrize(
-    "stream",
-    [True, pytest.param(False, marks=pytest.mark.xfail(strict=True, reason="a fold forgets the order"))],
-)
+@pytest.mark.parametrize("stream", [True, False])
 async def test_parts_keep_the_order_in_which_they_were_written(start, through, stream):
     backend, proxy = await start("channels")
     backend.say(NEXT.join([ANALYSIS + "a", FINAL + "b", ANALYSIS + "c", TO_WEATHER + "{}", FINAL + "d"]))

@@ -2,12 +2,12 @@
 
 import base64
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from orjson import dumps
 
-from sluicegate_handlers.events import ARGUMENTS, CALL, CALL_END, CONTENT, REASONING, Event, Kind, Message
+from sluicegate_handlers.events import ARGUMENTS, CALL, CALL_END, Event, Kind
 
 from ..chat import Ending, Json, Usage
 from .protocol import Encode, Reply
@@ -46,10 +46,10 @@ class BlockReply(Reply):
     @abstractmethod
     def _result(self, usage: Usage) -> Json: ...
 
-    def whole(self, choices: Sequence[tuple[Message, Ending]], usage: Usage) -> Json:
-        ((message, ending),) = choices
+    def whole(self, choices: Sequence[tuple[Sequence[Event], Ending]], usage: Usage) -> Json:
+        ((events, ending),) = choices
         encode = self.encoder(0)
-        for kind, text in _unfolded(message):
+        for kind, text in events:
             encode(kind, text)
         self.end_choice(0, ending)
         return self._result(usage)
@@ -86,16 +86,6 @@ class BlockReply(Reply):
             return b""
         block.complete = complete
         return self._end_block(block)
-
-
-def _unfolded(message: Message) -> Iterator[Event]:
-    yield REASONING, message.reasoning
-    yield CONTENT, message.content
-    for call in message.calls:
-        yield CALL, call.name
-        yield ARGUMENTS, call.arguments
-        if call.complete:
-            yield CALL_END, ""
 
 
 def frame(kind: str, **fields: object) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orjson import dumps
 
-from sluicegate_handlers.events import ARGUMENTS, CALL, CONTENT, REASONING, Kind, Message
+from sluicegate_handlers.events import ARGUMENTS, CALL, CONTENT, REASONING, Event, Kind, Message, fold
 
 from ..chat import Ending, Json, Usage
 from ..errors import ApiError
@@ -36,15 +36,15 @@ class ChatCompletions(Reply):
             "choices": choices,
         }
 
-    def whole(self, choices: Sequence[tuple[Message, Ending]], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[tuple[Sequence[Event], Ending]], usage: Usage) -> Json:
         listed = [
             {
                 "index": index,
-                "message": self._message(message),
+                "message": self._message(fold(events)),
                 "logprobs": None,
                 "finish_reason": ending.reason,
             }
-            for index, (message, ending) in enumerate(choices)
+            for index, (events, ending) in enumerate(choices)
         ]
         return self._envelope("chat.completion", listed) | {"usage": _usage(usage)}
 

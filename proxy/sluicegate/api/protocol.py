@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sluicegate_handlers.events import Kind, Message
+from sluicegate_handlers.events import Event, Kind
 
 from ..chat import Chat, Ending, Json, Usage
 from ..errors import ApiError, invalid, refusal
@@ -38,7 +38,7 @@ class Reply(ABC):
     def __init__(self, body: bytes, settings: Settings) -> None: ...
 
     @abstractmethod
-    def whole(self, choices: Sequence[tuple[Message, Ending]], usage: Usage) -> Json: ...
+    def whole(self, choices: Sequence[tuple[Sequence[Event], Ending]], usage: Usage) -> Json: ...
 
     @abstractmethod
     def begin(self, usage: Usage) -> bytes:
