@@ -13,10 +13,10 @@ from sluicegate_handlers.events import CALL, CONTENT, END, Call, Event, Kind, fo
 from sluicegate_handlers.patterns import fill
 from sluicegate_handlers.writer import TurnWriter
 
+from .backends.stream import Redirect
 from .chat import Ending
 from .contract import Contract, broken
 from .generation import Generation
-from .handover import Redirect
 from .output import Stopped
 from .prompt.shield import SEAM
 from .tool_names import NamePicker, Picked
@@ -225,7 +225,7 @@ class Steering:
         if not self._has_json_calls:
             go_on_from(writer.text + self._end_of_name(writer, name))
             return await self._write_freely()
-        go_on_from(writer.text)
+        go_on_from(writer.text.rstrip(" "))  # a lone space is a token that models never see, and derails them
         generation.report = self._pass_call
         constraint = Constraint(await self._contract.arguments_schema(name))
         with contextlib.suppress(_CallEnded):

@@ -14,6 +14,7 @@ OSLO, ROME = '{"city": "Oslo"}', '{"city": "Rome"}'
 CLOCK, STRICT = tool("clock", city="string"), tool("weather", strict=True, city="string")
 NAMED = {"type": "function", "function": {"name": "weather"}}
 HEAD = '<tool_call>\n{"name": "weather", "arguments": '
+FORCED = HEAD.rstrip()  # a prompt never ends in a lone space
 TAIL = "}\n</tool_call>"
 PAIRS = "<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 NEXT = "<|end|><|start|>assistant"
@@ -217,8 +218,8 @@ async def test_an_answer_that_ignores_the_constraint_is_an_error(start, stream):
 @pytest.mark.parametrize(
     ("template", "head"),
     [
-        ("hermes", HEAD),
-        ("wrapped", '<|START_ACTION|>[{"tool_call_id": "0", "tool_name": "weather", "parameters": '),
+        ("hermes", FORCED),
+        ("wrapped", '<|START_ACTION|>[{"tool_call_id": "0", "tool_name": "weather", "parameters":'),
         ("channels", " to=functions.weather<|channel|>commentary json<|message|>"),
     ],
     ids=["lead", "wrapped", "channels"],
@@ -239,7 +240,7 @@ async def test_a_required_call_has_its_name_limited(start, kind):
     reply_in_turn(backend, "Hello", "weather", OSLO, "\n</tool_call>")
     result = await proxy.chat(tools=[CLOCK, WEATHER], tool_choice="required", max_tokens=99)
     assert result == Result("", "", [["weather", OSLO]], "tool_calls")
-    assert added(backend) == ['<tool_call>\n{"name": "', HEAD, HEAD + OSLO + "}"]
+    assert added(backend) == ['<tool_call>\n{"name": "', FORCED, HEAD + OSLO + "}"]
     assert "clock" in backend.asks[1].choices and "weather" in backend.asks[1].choices
 
 
@@ -289,7 +290,7 @@ async def test_with_auto_only_strict_calls_are_constrained(start):
     calls = [["clock", '{"x":1}'], ["weather", OSLO], ["weather", ROME]]
     assert await proxy.chat(tools=[CLOCK, STRICT]) == Result("", "Looking.", calls, "tool_calls")
     assert [ask.schema for ask in backend.asks] == [None, SCHEMA, None, SCHEMA, None]
-    assert added(backend)[2] == before + HEAD + OSLO + TAIL + "\n" + HEAD
+    assert added(backend)[2] == before + HEAD + OSLO + TAIL + "\n" + FORCED
 
 
 async def test_parallel_calls_in_one_list(start):
@@ -298,7 +299,7 @@ async def test_parallel_calls_in_one_list(start):
     reply_in_turn(backend, "<|END_THINKING|>Hi", OSLO, again + "{}", ROME, "]<|END_ACTION|>")
     result = await proxy.chat(tools=[WEATHER], tool_choice="required")
     assert result == Result("", "", [["weather", OSLO], ["weather", ROME]], "tool_calls")
-    assert added(backend)[2].endswith(OSLO + "}" + again)
+    assert added(backend)[2].endswith(OSLO + "}" + again.rstrip())
 
 
 @pytest.mark.parametrize(
