@@ -11,6 +11,7 @@ from sluicegate.settings import Settings
 from support.backend import BACKENDS, LlamaCpp
 from support.proxy import Proxy, eventually
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # the hub's library reads it once, when a test module imports it
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -22,7 +23,6 @@ def no_settings_from_outside(monkeypatch):
     for name in os.environ:
         if name.startswith("SLUICEGATE_"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture

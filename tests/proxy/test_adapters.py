@@ -1,6 +1,7 @@
 """Each backend's traps, the detection of its kind, and where the template comes from."""
 
 import json
+import types
 
 import pytest
 from aiohttp import web
@@ -251,14 +252,19 @@ async def test_with_no_template_anywhere_the_operator_is_told_what_to_set(
 async def test_a_hub_outage_is_not_taken_for_a_missing_file(start_backend, hub_cache, monkeypatch):
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    folder = (await start_backend()).write_tokenizer(hub_cache)
+    backend = await start_backend()
+    folder = backend.write_tokenizer(hub_cache)
+    cause = OSError()
 
     def download(_, name):
         if name == "tokenizer_config.json":
             return folder / name
-        raise LocalEntryNotFoundError("check your connection")
+        raise LocalEntryNotFoundError("check your connection") from cause
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    cause.response = types.SimpleNamespace(status_code=503)
     with pytest.raises(SetupError, match="check your connection"):
         tokenizer_files.load("acme/chat")
+    cause.response.status_code = 404  # as from a mirror, which does not say what it was that it lacks
+    assert tokenizer_files.load("acme/chat").template == backend.template

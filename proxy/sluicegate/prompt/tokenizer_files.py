@@ -111,8 +111,10 @@ def _on_hub(repository: str) -> Callable[[str], Path | None]:
             return None
         except Exception as error:
             # To take an outage for a missing file could mean going on with the wrong template.
+            response = getattr(error.__cause__, "response", None)  # a mirror may give only a plain 404
+            is_absent = getattr(response, "status_code", None) == 404 or constants.HF_HUB_OFFLINE
             if isinstance(error, errors.LocalEntryNotFoundError) and (
-                constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(repository, name) is not None
+                is_absent or hub.try_to_load_from_cache(repository, name) is not None
             ):
                 return None
             reason = str(error).strip().partition("\n")[0]
