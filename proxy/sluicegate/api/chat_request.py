@@ -6,7 +6,18 @@ from pydantic import Field, NonNegativeInt
 
 from ..chat import Chat, Json, past_call
 from ..errors import invalid, refusal
-from .protocol import MAX_CHOICES, Echo, Effort, Fields, Request, TokenCount, ToolName, not_text, read_part
+from .protocol import (
+    MAX_CHOICES,
+    Echo,
+    Effort,
+    Fields,
+    Listed,
+    Request,
+    TokenCount,
+    ToolName,
+    not_text,
+    read_part,
+)
 
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 
@@ -29,11 +40,11 @@ class _PastCall(Echo):
 
 class _Message(Echo):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | Listed[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[_PastCall] | None = None
+    tool_calls: Listed[_PastCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
     function_call: Any = None
@@ -56,7 +67,7 @@ class _NamedTool(Echo):
 
 class _AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[_NamedTool]
+    tools: Listed[_NamedTool]
 
 
 class _ToolChoice(Fields):
@@ -99,7 +110,7 @@ _HINTS = frozenset(
 
 
 class ChatRequest(Request):
-    messages: list[_Message]
+    messages: Listed[_Message]
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: TokenCount | None = None

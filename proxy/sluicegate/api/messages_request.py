@@ -9,7 +9,18 @@ from pydantic_core import to_json
 from ..chat import Chat, Json
 from ..errors import refusal
 from .blocks import unsealed
-from .protocol import Echo, Effort, Fields, Request, TokenCount, ToolName, not_text, read_part, required
+from .protocol import (
+    Echo,
+    Effort,
+    Fields,
+    Listed,
+    Request,
+    TokenCount,
+    ToolName,
+    not_text,
+    read_part,
+    required,
+)
 from .transcript import Transcript, function_tool
 
 INVALID_JSON = "INVALID_JSON"  # the one key of an input whose text is no JSON object
@@ -51,7 +62,7 @@ class _Block(_Part):
     name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: str | list[_Part] | None = None
+    content: str | Listed[_Part] | None = None
     is_error: bool | None = None
     tool: Json | None = None
 
@@ -69,7 +80,7 @@ class _OutputConfig(Fields):
 
 class _Message(Echo):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block] = ""
+    content: str | Listed[_Block] = ""
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: _OutputConfig | None = None
 
@@ -102,11 +113,11 @@ class _Thinking(Fields):
 
 
 class CountRequest(Request):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    system: str | list[_Part] | None = None
+    messages: Annotated[Listed[_Message], Field(min_length=1)]
+    system: str | Listed[_Part] | None = None
     max_tokens: TokenCount | None = None
     stop_sequences: list[str] | None = None
-    tools: list[_Tool] | None = None
+    tools: Listed[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None

@@ -18,10 +18,14 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 2048
 MAX_TOOLS = 2048
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+# A count in the pattern would compile to 12 MB.
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
 TokenCount = Annotated[int, Field(gt=0, lt=1 << 31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Item = TypeVar("Item")
+# Only the first mistake is told, and a long list may be all mistakes.
+Listed = Annotated[list[Item], Field(fail_fast=True)]
 Encode = Callable[[Kind, str], bytes]
 
 

@@ -8,7 +8,7 @@ from ..chat import Chat, Json
 from ..errors import refusal
 from . import free_text
 from .blocks import unsealed
-from .protocol import Echo, Effort, Fields, Request, TokenCount, not_text, required
+from .protocol import Echo, Effort, Fields, Listed, Request, TokenCount, not_text, required
 from .responses_tools import ToolChoice, Tools, flat_name
 from .transcript import Transcript
 
@@ -68,22 +68,22 @@ class _Text(Fields):
 class _Item(Echo):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: str | Listed[_Part] | None = None
+    summary: Listed[_Part] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str | None = None
-    output: str | list[_Part] | None = None
+    output: str | Listed[_Part] | None = None
     tools: list[Json] | Json | None = None
     reasoning: _Reasoning | None = None
     text: _Text | None = None
 
 
 class ResponsesRequest(Request):
-    input: str | list[_Item] | None = None
+    input: str | Listed[_Item] | None = None
     instructions: str | None = None
     tools: list[Json] | None = None  # kept as they came, since the response repeats them
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
