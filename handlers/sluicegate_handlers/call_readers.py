@@ -21,8 +21,12 @@ class Caller(Machine, ABC):
     is_sure = False  # the latest call's markup cannot be ordinary text
 
     def write(self, arguments: str) -> None:
-        if arguments:
-            self.events.append((ARGUMENTS, arguments))
+        events = self.events
+        # Readers write in scraps, and each event becomes a frame. Joining long ones too would be quadratic.
+        if events and events[-1][0] == ARGUMENTS and len(events[-1][1]) < 1024:
+            events[-1] = (ARGUMENTS, events[-1][1] + arguments)
+        elif arguments:
+            events.append((ARGUMENTS, arguments))
 
     def recover(self, reason: str) -> None:
         self.events.append((RECOVERY, reason))
