@@ -18,6 +18,10 @@ HOLD_OUTCOMES = ("reasoning", "blank", "answer", "call", "markup", "capped", "er
 REQUEST_OUTCOMES = ("stop", "length", "tool_calls", "relayed", "cancelled", "rejected", "overloaded", "error")
 TOKEN_KINDS = ("prompt", "cached", "reasoning", "answer")
 CONTINUATIONS = ("budget", "schema", "tool_call", "resume", "seam")
+BACKEND_FAILURES = tuple(
+    f"backend_{how}"
+    for how in ("unreachable", "disconnected", "timeout", "protocol", "overloaded", "unauthorized", "error")
+)
 
 # From the wait for the rest of a marker to a thought of many minutes.
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -74,7 +78,10 @@ class Metrics:
             "continuations", "Times that a reply went on in a new backend request.", "model", "reason"
         )
         self.continuation_delay = seconds(
-            "continuation_delay", "From asking for a continuation to its first token.", "model", "reason"
+            "continuation_delay",
+            "From a request's end to the next one's first token.",
+            "model",
+            "reason",
         )
         self.backend_up = gauge("backend_up", "1 if the replica is taking requests.", "model", "backend")
         self.backend_in_flight = gauge(

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 
 from ..errors import ApiError, BackendError, SetupError
-from ..metrics import Metrics
+from ..metrics import BACKEND_FAILURES, Metrics
 from ..model import Model
 from .base import Backend, Identity
 from .http import Endpoint
@@ -128,6 +128,9 @@ class Replica:
         labels = (self.model_name, self.endpoint.name)
         self._metrics.backend_up.labels(*labels).set_function(lambda: self.ready)
         self._metrics.backend_in_flight.labels(*labels).set_function(lambda: self.in_flight)
+
+        for reason in BACKEND_FAILURES if self.model_name else ():  # a rate misses a new series' first event
+            self._metrics.backend_failures.labels(*labels, reason)
 
     def _unpublish(self) -> None:
         for gauge in (self._metrics.backend_up, self._metrics.backend_in_flight):
