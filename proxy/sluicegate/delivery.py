@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import orjson
 from aiohttp import web
@@ -42,6 +43,8 @@ async def _all_or_none(tasks: list[asyncio.Task[None]]) -> None:
 
 
 class _Delivery(ABC):
+    flush: Callable[[Exchange | None], None]
+
     def __init__(self, job: Job, reply: Reply, contract: Contract | None) -> None:
         self._job, self._reply, self._contract = job, reply, contract
         self._headers = {"X-Request-Id": job.record.id, **reply.headers}
@@ -51,9 +54,6 @@ class _Delivery(ABC):
 
     @abstractmethod
     def writer(self, choice: int) -> Write: ...
-
-    @abstractmethod
-    def flush(self, source: Exchange | None) -> None: ...
 
     @abstractmethod
     def _end_choice(self, choice: int, ending: Ending) -> None: ...
@@ -98,6 +98,7 @@ class Whole(_Delivery):
     async def deliver(self, request: web.Request) -> web.StreamResponse:
         self._events: list[list[Event]] = [[] for _ in range(self._job.chat.n)]
         self._endings: dict[int, Ending] = {}
+        self.flush = lambda _: None
         await self._generate()
         choices = [(events, self._endings[choice]) for choice, events in enumerate(self._events)]
         response = json_response(self._reply.whole(choices, self._job.record.usage), headers=self._headers)
@@ -110,9 +111,6 @@ class Whole(_Delivery):
         keep = self._events[choice].append
         return lambda kind, text: keep((kind, text))
 
-    def flush(self, source: Exchange | None) -> None:
-        """Nothing is sent before the end."""
-
     def _end_choice(self, choice: int, ending: Ending) -> None:
         self._endings[choice] = ending
 
@@ -121,6 +119,7 @@ class Streamed(_Delivery):
     async def deliver(self, request: web.Request) -> web.StreamResponse:
         reply, record = self._reply, self._job.record
         self._wire = wire = Wire(request, self._job.settings, reply.keep_alive)
+        self.flush = wire.flush
         try:
             await wire.serve(self._generate())
             wire.add(reply.end(record.usage))
@@ -143,9 +142,6 @@ class Streamed(_Delivery):
             add(encode(kind, text))
 
         return write
-
-    def flush(self, source: Exchange | None) -> None:
-        self._wire.flush(source)
 
     def _end_choice(self, choice: int, ending: Ending) -> None:
         self._wire.add(self._reply.end_choice(choice, ending))

@@ -12,8 +12,8 @@ from sluicegate_handlers.patterns import fill
 from sluicegate_handlers.stops import StopTokens
 
 from .backends.http import Exchange
+from .backends.stream import Redirect
 from .chat import Ending, Usage
-from .handover import Redirect
 from .job import Job
 from .output import Output, Stopped, Write
 from .turn import Constraint, Turn
@@ -25,13 +25,12 @@ _RETRY_SECONDS = 0.01
 
 
 class Client(Protocol):
+    flush: Callable[[Exchange | None], None]  # pauses the source if the client is behind
+
     def start(self, usage: Usage) -> None:
         """The backend has sent a first token, so the request is known to be good."""
 
     def writer(self, choice: int) -> Write: ...
-
-    def flush(self, source: Exchange | None) -> None:
-        """Send what was written. The source is paused if the client is behind."""
 
 
 class _OverBudget(Redirect):

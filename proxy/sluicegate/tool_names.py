@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sluicegate_handlers.events import CONTENT, Event
 
+from .backends.stream import Redirect
 from .contract import broken
-from .handover import Redirect
 
 
 class Picked(Redirect):

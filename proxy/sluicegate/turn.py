@@ -12,10 +12,9 @@ from time import monotonic
 from .backends.base import Completion
 from .backends.http import Exchange
 from .backends.replica import Replica
-from .backends.stream import OnToken, Stream
+from .backends.stream import OnToken, Redirect, Stream
 from .chat import Json, Usage
 from .errors import CONTEXT_OVERFLOW, ApiError, BackendError
-from .handover import HandoverStream, Redirect
 from .job import Job
 
 
@@ -150,8 +149,9 @@ class Turn:
                 self._on_start(Usage(stream.prompt_tokens or 0, stream.cached_tokens))
             self._on_token(text, ids, count)
 
-        kind = HandoverStream if replica.backend.kind == "llamacpp" else Stream
-        self._stream = stream = kind(until_new_text, self._flush, job.settings)
+        self._stream = stream = replica.backend.stream_type(
+            until_new_text, self._flush, job.pool.pacer, job.settings
+        )
         try:
             await self._send(completion, stream)
         except Redirect as redirect:
@@ -174,7 +174,7 @@ class Turn:
         except Exception as error:
             failure = error
         finally:
-            redirect = stream.conclude() if isinstance(stream, HandoverStream) else None
+            redirect = stream.conclude()
         interruption, self._interruption = self._interruption, None
         if reason := redirect or interruption or failure:
             raise reason

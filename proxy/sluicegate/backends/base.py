@@ -66,6 +66,7 @@ class Backend(ABC):
     path: ClassVar[str]
     sampling_names: ClassVar[Mapping[str, str]]  # the backend's own name for each field that it honours
     max_tokens_at_once: ClassVar[int | None] = None
+    stream_type: ClassVar[type[Stream]] = Stream
     reserved_tokens: ClassVar[int] = 1  # of the context, which a reply cannot ask for
 
     def __init__(self, endpoint: Endpoint, model: str | None = None) -> None:

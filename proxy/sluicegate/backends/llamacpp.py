@@ -8,6 +8,7 @@ from ..errors import SetupError
 from ..prompt.shield import SEAM, suspects_in
 from ..prompt.tokenizer_files import TokenizerFiles
 from .base import Backend, Completion, Identity, Markers, frame_failure, grammar_of
+from .handover import HandoverStream
 from .stream import Stream
 
 # The last frame would otherwise repeat the whole prompt.
@@ -17,6 +18,7 @@ _FIELDS = ("content", "stop", "stop_type", "tokens_predicted", "tokens_evaluated
 class LlamaCpp(Backend):
     kind = "llamacpp"
     path = "/completion"
+    stream_type = HandoverStream
     sampling_names: ClassVar[Mapping[str, str]] = {
         name: name
         for name in (

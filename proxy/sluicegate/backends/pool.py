@@ -16,6 +16,7 @@ from ..model import Model
 from ..settings import BackendSettings, Settings
 from .discovery import Discovery
 from .http import Endpoint
+from .pacer import Pacer
 from .replica import Replica
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Pool:
             raise SetupError("no backend; give one with --backend URL")
         self.replicas: list[Replica] = []
         self.discover = Discovery(settings)
+        self.pacer = Pacer(settings.batch_seconds)
         self._settings, self._metrics = settings, metrics
         self._access = [(one, settings.backend_key(one), _tls(one, settings)) for one in settings.backend]
         self._unresolved: set[str] = set()

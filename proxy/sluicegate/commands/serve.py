@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -52,6 +53,7 @@ def _allow_open_files() -> None:
 async def serve(settings: Settings) -> None:
     _allow_open_files()
     service = Service(settings)
+    gc.freeze()  # the collector need not walk the imported modules again
     async with listening(service.app(), settings.host, settings.port) as url:
         log.info("listening", extra={"fields": {"url": url}})
         await until_signal()
