@@ -15,6 +15,13 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Compares with SMG, nginx and vLLM's parser, which it installs in RIG_WORK. Linux only.
+export RIG_WORK ?= $(HOME)/.cache/sluicegate-bench
+bench: .venv/installed
+	tests/bench/setup
+	PYTHONPATH=handlers $(RIG_WORK)/parsers-venv/bin/python tests/bench/parser.py --tokenizer $(RIG_WORK)/tokenizer
+	$(RIG_WORK)/rig-venv/bin/python tests/bench/proxy.py --chart docs/performance.svg $(ARGS)
+
 # Rewrites constraints.txt with the newest versions that pyproject.toml allows.
 pins:
 	$(PYTHON) -m venv --clear .venv-pins

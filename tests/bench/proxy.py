@@ -1,0 +1,202 @@
+"""The proxy's CPU, memory and delay beside SMG's and nginx's, as Markdown tables. `make bench` runs it.
+
+Every figure is a median. The programs that are compared take turns, so that drift hits them alike.
+"""
+
+import argparse
+import asyncio
+import bisect
+import itertools
+import re
+import resource
+import statistics
+import time
+from pathlib import Path
+
+import orjson
+import uvloop
+import workloads
+from chart import ratio_chart
+from rig import Load, Rig
+
+PER_REQUEST = {"tokens": 16, "rate": 0, "streams": 1}
+LOADS = {
+    "stream": Load(),
+    "json": Load("json"),
+    "json-long": Load("json", 8000, 500, 8),
+    "prose-long": Load("prose", 8000, 500, 8),
+    "tiny": Load(**PER_REQUEST, requests=200, body="tiny"),
+    "agent": Load(**PER_REQUEST, requests=60, body="agent"),
+    "single": Load(streams=1),
+}
+TARGETS = {"tiny": 1, "agent": 0.125, "single": None, "memory": 0.5}  # of SMG; per token it is 0.75
+WIDE_LOADS = {
+    "a 5 MB history": Load(**PER_REQUEST, requests=5, body="history"),
+    "300 tools": Load(**PER_REQUEST, requests=20, body="tools"),
+    "3,800 typed control tokens": Load(**PER_REQUEST, requests=20, body="typed"),
+    "prose, for comparison": Load("prose", 100_000, 0, 1),
+    "CJK and emoji": Load("cjk", 100_000, 0, 1),
+    "text dense with `<`": Load("angles", 100_000, 0, 1),
+    "64 stop strings": Load("prose", 100_000, 0, 1, body="stops"),
+    "a 1 MB argument": Load("json", 250_000, 0, 1),
+    "a hold of 100k tokens": Load("held", 100_000, 0, 1, body="held"),
+}
+
+
+def unit(load):
+    return "ms a request" if load.requests > 1 else "µs a token"
+
+
+def row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
+        flush=True,
+    )
+
+
+def table(*heads):
+    print()
+    row(*heads)
+    print("|---" * len(heads) + "|")
+
+
+async def medians(options, measurements):
+    rounds = [[await measure() for measure in measurements] for _ in range(options.rounds)]
+    return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
+
+
+async def peers(rig, options):
+    proxies = [await rig.start(name) for name in ("nginx", "smg", "sluicegate")]
+    table("Load", "Unit", "nginx", "SMG", "Sluicegate", "Of SMG", "Target")
+    ratios = []
+
+    def report(name, in_unit, nginx, smg, ours):
+        target = TARGETS.get(name, 0.75)
+        row(f"`{name}`", in_unit, nginx, smg, ours, round(ours / smg, 2), target or "none")
+        ratios.append((name, ours / smg, target))
+
+    for name in options.loads:
+        load = LOADS[name]
+        report(
+            name,
+            unit(load),
+            *await medians(options, [lambda p=p, n=load: rig.measure(p, n) for p in proxies]),
+        )
+    report("memory", "MB resident", *(proxy.resident_mb() for proxy in proxies))
+    if options.chart:
+        options.chart.write_text(ratio_chart(ratios), encoding="utf-8")
+    for proxy in proxies:
+        proxy.close()
+
+
+async def paths(rig, options):
+    proxies = {kind: await rig.start("sluicegate", kind) for kind in ("llamacpp", "tgi", "vllm")}
+    ways = [("llamacpp", api) for api in ("chat", "messages", "responses", "whole")] + [
+        ("tgi", "chat"),
+        ("vllm", "chat"),
+    ]
+    table("Of chat on llama.cpp", "Messages", "Responses", "Not streamed", "TGI", "vLLM")
+    for name in ("stream", "agent"):
+        load = LOADS[name]
+        chat, *others = await medians(
+            options, [lambda k=k, a=a, n=load: rig.measure(proxies[k], n, a) for k, a in ways]
+        )
+        row(f"`{name}`", *(round(other / chat, 2) for other in others))
+
+
+class Listener(asyncio.Protocol):
+    """Keeps when each piece of a reply arrived, and does nothing else while the load runs."""
+
+    def __init__(self):
+        self.pieces, self.times, self.closed = [], [], asyncio.Event()
+
+    def data_received(self, data):
+        self.pieces.append(data)
+        self.times.append(time.monotonic_ns())
+
+    def connection_lost(self, _):
+        self.closed.set()
+
+    def delays_ms(self):
+        ends = list(itertools.accumulate(map(len, self.pieces)))
+        stamps = re.finditer(rb" t(\d+)e", b"".join(self.pieces))
+        return [(self.times[bisect.bisect_left(ends, stamp.end())] - int(stamp[1])) / 1e6 for stamp in stamps]
+
+
+async def delays(rig, proxy, load):
+    """From the backend's write to the client's read: the median, the 99th percentile, and the CPU's share."""
+    await rig.script(load)
+    body = orjson.dumps(workloads.request("tool", 0))
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    listeners, cpu, began = [], proxy.cpu_seconds(), time.monotonic()
+    for _ in range(load.streams):
+        transport, listener = await asyncio.get_running_loop().create_connection(
+            Listener, "127.0.0.1", proxy.port
+        )
+        transport.write(head % len(body) + body)
+        listeners.append(listener)
+        await asyncio.sleep(0.002)
+    for listener in listeners:
+        await listener.closed.wait()
+    share = (proxy.cpu_seconds() - cpu) / (time.monotonic() - began)
+    found = [delay for listener in listeners for delay in listener.delays_ms()]
+    if len(found) != load.streams * load.tokens:
+        raise SystemExit(f"{proxy.name} lost tokens")
+    percentiles = statistics.quantiles(found, n=100)
+    return percentiles[49], percentiles[98], share
+
+
+async def crowd(rig, options):
+    proxies = {name: await rig.start(name) for name in ("nginx", "sluicegate")}
+    table("Load", "Proxy", "Delay at p50, ms", "At p99, ms", "Share of a core", "MB resident")
+    for load in (Load("clock", 200, 100, 1), Load("clock", 400, 100, 64), Load("clock", 400, 20, 1000)):
+        rounds = [
+            {name: await delays(rig, proxy, load) for name, proxy in proxies.items()}
+            for _ in range(options.rounds)
+        ]
+        for name, proxy in proxies.items():
+            figures = [
+                round(statistics.median(one), 2) for one in zip(*(each[name] for each in rounds), strict=True)
+            ]
+            row(f"{load.streams} at {load.rate} tokens/s", name, *figures, proxy.resident_mb())
+
+
+async def start(rig, options):
+    async def seconds(backend):
+        began = time.monotonic()
+        (await rig.start("sluicegate", backend, warm=False)).close()
+        return time.monotonic() - began
+
+    table("From launch to a first reply", "llama.cpp", "TGI", "vLLM")
+    row(
+        "seconds",
+        *await medians(options, [lambda k=kind: seconds(k) for kind in ("llamacpp", "tgi", "vllm")]),
+    )
+
+
+async def wide(rig, options):
+    usual, holding = await rig.start("sluicegate"), await rig.start("sluicegate", "always-thinks")
+    table("Input", "CPU", "Unit")
+    for name, load in WIDE_LOADS.items():
+        proxy = holding if load.kind == "held" else usual
+        row(name, *await medians(options, [lambda p=proxy, n=load: rig.measure(p, n)]), unit(load))
+
+
+PARTS = {part.__name__: part for part in (peers, paths, crowd, start, wide)}
+
+
+async def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="for the peers")
+    arguments.add_argument("--rounds", type=int, default=5)
+    arguments.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = arguments.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    async with Rig() as rig:
+        for part in options.parts:
+            await PARTS[part](rig, options)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
