@@ -152,7 +152,7 @@ class Grammar:
     def _openers(self, place: Place, lead: Pattern | None) -> Iterator[Rule]:
         in_thought = place.name == "thought" or place.on_trial
         for syntax in self.family.calls if place.calls else ():
-            if syntax.at_start and lead is None:
+            if syntax.at_start and (lead is None or (place.wrapped and self.family.header)):
                 continue
             doubtful = syntax.doubtful or in_thought
             bracket = SPACE + optional("[") + SPACE if syntax.group == "list" or not syntax.head[0] else SPACE

@@ -201,7 +201,7 @@ class Parser(Caller):
         is_unfinished = start > 0 or rule.tag in ("text", "other", "word", "raw")
         if self.in_call:  # one that has not begun stands or falls as a whole
             return is_unfinished and self._begun
-        in_header = place.name == "start" and self.grammar.family.header
+        in_header = place.name == "start" and not place.wrapped and self.grammar.family.header
         if in_header or place.called or place.name == "section":
             return is_unfinished or (cut and rule.tag in ("skip", "section_end") and end < len(tail))
         return is_unfinished and bool(self.grammar.find_tag(tail))

@@ -176,6 +176,12 @@ def test_a_cut_drops_doubtful_markup_once_it_has_named_a_tool():
     assert parse("llama-3", '{"name": "Ann', cut=True) == only(content='{"name": "Ann')
 
 
+@pytest.mark.parametrize("cut", [False, True])
+def test_the_first_word_of_a_message_is_not_taken_for_a_header(cut):
+    assert parse("inkling", "<|content_text|>Hello", cut=cut) == only(content="Hello")
+    assert parse("harmony", "<|channel|>final<|message|> to", cut=cut) == only(content=" to")
+
+
 def test_a_cut_drops_half_a_marker_after_a_call():
     assert parse("hermes", CALL + "\n<tool_c", cut=True) == only(calls=[F], recovery="markup_dropped")
 
