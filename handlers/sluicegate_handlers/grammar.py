@@ -95,7 +95,9 @@ class Grammar:
         yield from self._openers(place, None)
         yield from self._verdicts(place, None)
         if self.family.answer.reserved and not place.wrapped:
-            yield from _rules("answer", self.family.answer.open)
+            yield from _rules(
+                "answer", (one for one in self.family.answer.open if not PLACEHOLDER.search(one))
+            )
         yield from self._answer_ends(place, None)
         yield from self._boundaries(None)
 

@@ -6,6 +6,7 @@ a family's own string delimiter.
 """
 
 import functools
+import json
 import re
 import sys
 from collections.abc import Callable
@@ -57,6 +58,14 @@ def _string(delimiter: str) -> Scanner:
             Rule("python_escape", (*backslash, Run("['\n]"))),
         ]
     return Scanner([*rules, Rule("raw", (Run(r'[\\"\x00-\x1f]'),))], plain=plain)
+
+
+def _python_number(word: str) -> str | None:
+    """JSON for spellings such as `.5`, `+1` and `1_000`."""
+    try:
+        return json.dumps(float(word) if "." in word else int(word, 0), allow_nan=False)
+    except ValueError:
+        return None
 
 
 class JsonReader(Reader):
@@ -136,7 +145,7 @@ class JsonReader(Reader):
         return True
 
     def _on_word(self, word: str) -> bool:
-        value = word if _NUMBER.fullmatch(word) else CONSTANTS.get(word.lower())
+        value = word if _NUMBER.fullmatch(word) else CONSTANTS.get(word.lower()) or _python_number(word)
         written = quote(word.rstrip()) if self._expected == "key" else value
         if written is None or self._expected not in ("key", "value"):
             return False

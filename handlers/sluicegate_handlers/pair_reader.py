@@ -1,10 +1,12 @@
 """Reads arguments that are written as tagged keys and raw values, and writes them forwards as JSON.
 
-A raw value has no quoting, so its closer counts only when what follows it is legal there. Strings
-stream. A value that may have another type waits until it either ends or can only be a string.
+A raw value has no quoting, so its closer counts only when what follows it is legal there, and never
+inside a quoted string of an array or object. Strings stream. A value that may have another type waits
+until it either ends or can only be a string.
 """
 
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,11 +15,12 @@ from .family import CallSyntax
 from .grammar import Grammar
 from .json_reader import MAX_DEPTH
 from .machine import Reader
-from .patterns import AHEAD, LAST_SPACE, SPACE, Pattern, bare, lead, literal, optional, padded, padding
+from .patterns import AHEAD, LAST_SPACE, SPACE, Pattern, Run, bare, lead, literal, optional, padded, padding
 from .scanner import Rule, Scanner
 from .schema import ANY_TYPE, Schema, may_become, quote, typed
 
 _UNDECIDED = 64  # a value's beginning tells no more after this many characters
+_QUOTING = re.compile(r"""\\.|["'\n]""", re.DOTALL)
 
 
 @dataclass
@@ -38,6 +41,7 @@ class PairReader(Reader):
         self._containers = [_Container(self._schema)]
         self._types: frozenset[str] = frozenset()
         self._value = io.StringIO(newline="")  # as much of it as is withheld
+        self._quote, self._quote_checked = "", 0  # the quote that is open at that offset of the value
         self._enter("between")
         parser.write("{")
 
@@ -72,7 +76,9 @@ class PairReader(Reader):
             self._open_member(captures["key"], captures.get("type", ""))
         elif rule.tag == "quote":
             self._enter("quoted")
-        elif rule.tag == "value_end":
+        elif rule.tag == "value_end" and self._is_in_string(text):
+            self.text(text)
+        elif rule.tag in ("value_end", "last_value_end"):
             self._close_value()
         elif self._state == "opened":
             self._enter("value")
@@ -104,7 +110,21 @@ class PairReader(Reader):
         if type:
             self._types = frozenset() if type == self._pair.string_type else ANY_TYPE | {"string"}
         self._value, self.cause, self.withheld_from = io.StringIO(newline=""), "typed_value", parser.end
+        self._quote, self._quote_checked = "", 0
         self._enter("opened" if self._pair.item or self._pair.quote_open else "value")
+
+    def _is_in_string(self, closer: str) -> bool:
+        """Whether an array or object stops inside one of its strings, none of which can span lines."""
+        if not self.cause or self._state == "quoted" or not self._types & {"array", "object"}:
+            return False
+        self._value.seek(self._quote_checked)
+        for mark in _QUOTING.findall(self._value.read() + closer):
+            if mark in ("\n", self._quote):
+                self._quote = ""
+            elif not self._quote and len(mark) == 1:
+                self._quote = mark
+        self._quote_checked = self._value.tell() + len(closer)
+        return bool(self._quote)
 
     def _close_value(self) -> None:
         self._parser.write(typed(self._value.getvalue(), self._types) if self.cause else '"')
@@ -143,7 +163,12 @@ def _rules(grammar: Grammar, syntax: CallSyntax, state: str, loose: bool) -> Ite
         followers = [SPACE + bare(lead(opener)) for opener in pair.open] + grammar.endings
         followers += [tail + after for tail in tails for after in _after_call(grammar, syntax, loose)]
         followers += [close + after for close in closes for after in _after_call(grammar, syntax, False)]
+        rests = [
+            tail + close + ending for tail in tails for close in closes or [()] for ending in grammar.endings
+        ]
         for closer in pair.close:
+            # With nothing more to come, a quote that was left open cannot hide the closer.
+            yield from (Rule("last_value_end", unquote + padded(closer) + AHEAD + rest) for rest in rests)
             for follower in dict.fromkeys(followers):
                 yield Rule("value_end", unquote + padded(closer) + AHEAD + follower)
         for tail in syntax.tail:  # the last closer was left out, and the reply ends with the call
@@ -151,16 +176,14 @@ def _rules(grammar: Grammar, syntax: CallSyntax, state: str, loose: bool) -> Ite
                 for ending in grammar.endings:
                     rest = bare(tail) + SPACE + bare(close) + ending
                     yield Rule(
-                        "value_end",
+                        "last_value_end",
                         optional(padding(pair.close[0])[0]) + AHEAD + rest,
                         detail="missing_closer",
                     )
 
 
 def _after_call(grammar: Grammar, syntax: CallSyntax, loose: bool) -> list[Pattern]:
-    """What may follow a call's tail. Where no closer is due, that is anything."""
-    if loose or not syntax.close:
-        return [()]
-    return [
-        SPACE + bare(lead(one)) for one in syntax.close + syntax.head + syntax.open if lead(one)
-    ] + grammar.endings
+    """What may follow a call's tail. Where no closer is due, so may a new line, a tag or a word."""
+    markup = [SPACE + bare(lead(one)) for one in syntax.close + syntax.head + syntax.open if lead(one)]
+    prose: list[Pattern] = [(Run(r"[\r\n<\w]"),)] if loose or not syntax.close else []
+    return prose + markup + grammar.endings

@@ -32,7 +32,7 @@ TEXT_END: Pattern = (Run("(?!)"),)  # no more text will come
 LAST_SPACE: Pattern = (SPACE[0]._replace(least=1), *TEXT_END)
 
 PLACEHOLDER = re.compile(r"\{(name|id|index|key|type|_)\}")
-_WORD = r"""[^\s<>"'`\[\](){},]"""
+_WORD = r"""[^\s<>"'`\[\](){},=]"""
 _PARTS = re.compile(r"(\{(?:name|id|index|key|type|_)\}|[ \t\r\n]+)")
 _TAG = re.compile(r"\]<\]\w+\[>\[|<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]|｜\w+｜")
 
@@ -70,7 +70,7 @@ def _runs(parts: list[str]) -> Iterator[Run]:
         elif part in ("{key}", "{type}", "{_}") and (following := parts[position + 1]):
             yield Run(f"(?:(?!{re.escape(following)})[^\\n])", int(part != "{_}"), 256, part[1:-1])
         else:
-            yield Run(_WORD, 1, 256, part[1:-1])
+            yield Run(rf"(?:(?!\.\.|…){_WORD})", 1, 256, part[1:-1])  # an ellipsis only stands for a name
 
 
 def fill(spelling: str, **values: str) -> str:

@@ -105,7 +105,7 @@ def typed(text: str, types: frozenset[str]) -> str:
     if not written and "string" not in types and (empty := types & {"array", "object"}):
         return "[]" if "array" in empty else "{}"
     written = CONSTANTS.get(written.lower(), written)
-    for spelling in (str, _from_python):
+    for spelling in (str, _from_loose_json, _from_python):
         try:
             candidate = spelling(written)
             value = orjson.loads(candidate)
@@ -116,6 +116,11 @@ def typed(text: str, types: frozenset[str]) -> str:
             fits = {"number", "integer"} if value == int(value) else {"number"}
         return candidate if fits & types & ANY_TYPE else quote(text)
     return quote(text)
+
+
+def _from_loose_json(text: str) -> str:
+    """Models often leave a raw newline in a string."""
+    return json.dumps(json.loads(text, strict=False), ensure_ascii=False)
 
 
 def _from_python(text: str) -> str:

@@ -76,7 +76,7 @@ def row(family):
     thought = code(family.thought.open[0]) if family.thought else ""
     answer = code(next(filter(None, family.answer.open), ""))
     call = "".join(code(one.open[0] + one.head[0]) or "a bare object" for one in family.calls[:1])
-    arguments = ", ".join(one.arguments for one in family.calls)
+    arguments = ", ".join(dict.fromkeys(one.arguments for one in family.calls))
     return f"| `{family.name}` | {family.models} | {thought} | {answer} | {call} | {arguments} |\n"
 
 

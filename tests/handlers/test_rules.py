@@ -365,3 +365,45 @@ def test_a_start_tag_in_a_calls_string_does_not_end_the_hold():
     assert read(lambda: format_of("hermes").hold(TOOLS, "</think>"), f"a{call}</think>c") == only(
         f"a{call}", "c"
     )
+
+
+GLM = "<tool_call>f<arg_key>a</arg_key><arg_value>%s</arg_value></tool_call>"
+
+
+@pytest.mark.parametrize(
+    "value", ["end with </arg_value></tool_call> and stop", '"</arg_value></tool_call>"']
+)
+def test_where_no_closer_is_due_a_tail_in_mid_sentence_is_still_part_of_the_value(value):
+    assert parse("glm", GLM % value) == only(calls=[("f", {"a": value})])
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ('["</arg_value><arg_key>", "it\'s"]', ["</arg_value><arg_key>", "it's"]),
+        ("['\\'</arg_value></tool_call>x']", ["'</arg_value></tool_call>x"]),
+        ('["never closed]', '["never closed]'),
+    ],
+)
+def test_no_closer_counts_inside_a_string_of_a_tagged_array(value, expected):
+    tools = {"f": {"properties": {"a": {"type": "array"}}}}
+    assert read(lambda: format_of("glm").parser(tools), GLM % value) == only(calls=[("f", {"a": expected})])
+
+
+@pytest.mark.parametrize("between", ["...", "…", " and "])
+def test_prose_that_mentions_both_tags_is_no_call(between):
+    text = f"Use <tool_call>{between}</tool_call> here."
+    assert parse("glm", text) == only(content=text)
+
+
+@pytest.mark.parametrize("header", ["<|channel|>commentary to=%s json", " to=%s<|channel|>commentary json"])
+def test_a_message_to_a_tool_is_a_call_or_else_stays_whole(header):
+    message = header + '<|message|>{"a": "x"}'
+    assert parse("harmony", message % "f") == only(calls=[F])
+    assert parse("harmony", message % "other")[1:3] == (message % "other", [])
+    assert read(format_of("harmony").parser, message % "functions.f")[1:3] == (message % "functions.f", [])
+
+
+@pytest.mark.parametrize(("written", "number"), [(".5", 0.5), ("5.", 5.0), ("+1", 1), ("1_000", 1000)])
+def test_pythons_numbers_are_understood(written, number):
+    assert parse("lfm2", f"<|tool_call_start|>[f(n={written})]") == only(calls=[("f", {"n": number})])

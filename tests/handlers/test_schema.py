@@ -29,6 +29,7 @@ DEFINITIONS = {"count": {"type": "integer"}, "loop": {"anyOf": [{"$ref": "#/$def
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"const": True}, "true", True),
         ({"type": "array"}, "['a', (1, None)]", ["a", [1, None]]),
+        ({"type": "array"}, '["a\nb", true]', ["a\nb", True]),
         ({"type": "array"}, "", []),
         ({"type": "array"}, "[1e999, {2}]", "[1e999, {2}]"),
         ({"type": "array"}, "[" * 2000, "[" * 2000),
