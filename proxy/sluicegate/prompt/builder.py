@@ -12,7 +12,7 @@ from ..errors import ApiError, invalid
 from ..settings import ModelSettings
 from .history import History
 from .sample import Sample
-from .shield import SEAM, shielded
+from .shield import SEAM, UNFINISHED, shielded
 from .template import ChatTemplate, TemplateFailure
 
 
@@ -36,7 +36,7 @@ class PromptBuilder:
         self._format, self._settings = format, settings
         self._thought = thought = format.family.thought
         rewritten = thought and sample.rewrites(f"{thought.open[0]}Thought{thought.close[0]}Answer")
-        self._template_tags = tags_of(thought) if rewritten else frozenset()
+        self._past_thought = thought if rewritten else None
 
     def build(self, chat: Chat, control: frozenset[str]) -> Prompt:
         """`control` holds the control tokens that were typed somewhere in the chat."""
@@ -64,21 +64,31 @@ class PromptBuilder:
 
     def _shielded(self, message: Json, control: frozenset[str]) -> Json:
         copy: Json = shielded(message, control)
-        if message["role"] == "assistant" and control & self._template_tags:
-            # The template itself takes a past thought out of the answer, and must be able to find it.
-            copy["content"] = shielded(message["content"], control - self._template_tags)
+        if message["role"] == "assistant" and (thought := self._past_thought):
+            # The template itself takes a leading thought out of the answer, so it must find those two tags.
+            start, end = thought.open[0].strip(), thought.close[0].strip()
+            before, opened, rest = message["content"].partition(start)
+            reasoning, closed, answer = rest.partition(end)
+            if closed and not before.strip():
+                copy["content"] = before + opened + closed.join(shielded([reasoning, answer], control))
         return copy
 
     def _prefill_of(self, chat: Chat, control: frozenset[str]) -> Json:
         """A prefill is in the model's own syntax, so the family's markers count in it."""
         family_tags = tags_of(self._format.family) - set(self._format.grammar.ends)
         prefill: Json = shielded(chat.messages[-1], control)
-        return prefill | {"content": shielded(chat.messages[-1]["content"], control - family_tags)}
+        others = frozenset(token for token in control - family_tags if token[-1] != UNFINISHED)
+        return prefill | {"content": shielded(chat.messages[-1]["content"], others)}
+
+    def _start_tag(self, prefill: Json) -> str:
+        """The tag with which the client itself opened a thought in the prefill's content, if it did."""
+        tags = (spelling.strip() for spelling in (self._thought.open if self._thought else ()))
+        return next((tag for tag in tags if prefill["content"].lstrip().startswith(tag)), "")
 
     def _thinking(self, chat: Chat, prefill: Json | None) -> bool | None:
         if chat.thinking is not None:
             return chat.thinking
-        if chat.effort or (prefill and prefill.get("reasoning_content")):
+        if chat.effort or (prefill and (prefill.get("reasoning_content") or self._start_tag(prefill))):
             return True
         return self._settings.thinking
 
@@ -142,19 +152,15 @@ class PromptBuilder:
         content: str = message["content"]
         reasoning = message.get("reasoning_content")
         writer = self._format.writer(opening)
-        for tag in (spelling.strip() for spelling in (self._thought.open if self._thought else ())):
-            if not reasoning and content.lstrip().startswith(
-                tag
-            ):  # the client wrote the thought's markup itself
-                is_open = self._format.parser({}, opening).thinking
-                return content.lstrip().removeprefix(tag).removeprefix("\n") if is_open else content
+        tag = "" if reasoning else self._start_tag(message)
+        if (tag or (reasoning and not content)) and not writer.may_think:
+            raise invalid(
+                "messages", "the last message has a thought to continue, but this prompt allows none"
+            )
+        if tag:
+            return content.lstrip().removeprefix(tag).removeprefix("\n") if writer.thinking else content
         if reasoning and writer.may_think:
             writer.think(reasoning)
-        elif reasoning and not content:
-            raise invalid(
-                "messages",
-                "the last message's reasoning cannot be continued, as this prompt allows no thought",
-            )
         if content:
             writer.answer(content)
         return writer.text

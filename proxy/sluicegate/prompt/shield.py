@@ -12,19 +12,22 @@ from typing import Any
 from ..errors import ApiError
 
 SEAM = "seam" + secrets.token_hex(8)
+UNFINISHED = "\0"  # ends the half of a token with which some text ends
 MAX_DEPTH = 64
 
 # What control tokens look like. Each begins with a literal, which makes its search quick.
 _SHAPES = [
     re.compile(shape)
     for shape in (
-        r"<(?:[|｜][^\n\0<>]{1,80}|[^\s\0<>]{1,80})[>\0]",  # a template may supply the last bracket
+        r"<(?:[|｜][^\n\0<>]{1,80}|[^\s\0<>]{1,80})>",
         r"\[(?:/?[a-z]?[A-Z][A-Z_0-9]{1,40}\]|\w~\[)",
         r"\](?:<\][\w ]{1,40}\[>\[|[~!][~!\w]{1,2}[\[\]])",
         r"｜\w{1,40}｜",
         r"◁/?\w{1,40}▷",
     )
 ]
+# A text that ends in half a token, which the template or the next message could finish.
+_UNFINISHED = re.compile(r"(<[^\s\0<>]{0,80})\s*\0")
 _DELETION = re.compile(r"""replace\(\s*(['"])([^'"]{2,})\1\s*,\s*(?:''|"")\s*\)""")
 _MAX_REMEMBERED = 100_000
 
@@ -50,7 +53,7 @@ def texts_in(value: Any) -> str:
 
 
 def suspects_in(text: str) -> set[str]:
-    return {found.replace("\0", ">") for shape in _SHAPES for found in set(shape.findall(text))}
+    return set().union(*(shape.findall(text) for shape in _SHAPES))
 
 
 class Shield:
@@ -66,23 +69,29 @@ class Shield:
     def add(self, control: Iterable[str]) -> None:
         new = {token for token in control if len(token.strip()) > 1} - self._control
         self._shapeless += [token for token in new if token not in suspects_in(token)]
-        self._control |= new
+        self._know(new)
+
+    def _know(self, control: set[str]) -> None:
+        self._control |= control
+        self._control.update(token[:size] + UNFINISHED for token in control for size in range(1, len(token)))
 
     def suspects(self, text: str) -> set[str]:
-        return suspects_in(text).union(token for token in self._shapeless if token in text)
+        halves = {half + end for half in set(_UNFINISHED.findall(text)) for end in (UNFINISHED, ">")}
+        return suspects_in(text).union(halves, (token for token in self._shapeless if token in text))
 
     def unknown(self, suspects: set[str]) -> set[str]:
-        return suspects - self._control - self._ordinary
+        return {one for one in suspects - self._control - self._ordinary if one[-1] != UNFINISHED}
 
     def learn(self, asked: set[str], control: set[str]) -> None:
-        self._control |= control
+        self._know(control)
         if len(self._ordinary) > _MAX_REMEMBERED:
             self._ordinary.clear()
         self._ordinary |= asked - control
 
     def among(self, suspects: set[str]) -> frozenset[str]:
         joinable = (one for one in suspects for text in self._deleted if text in one and text != one)
-        return frozenset(suspects & self._control).union(joinable)
+        barred = (one for one in suspects if one[-1] == UNFINISHED and one[1] in "|｜")  # known or not
+        return frozenset(suspects & self._control).union(joinable, barred)
 
 
 def shielded(value: Any, tokens: frozenset[str]) -> Any:
@@ -102,7 +111,7 @@ def shielded(value: Any, tokens: frozenset[str]) -> Any:
 
 
 def _start_of(token: str) -> str:
-    last = r"(?:>|\Z)" if token[-1] == ">" else re.escape(token[-1])
+    last = r"\s*\Z" if token[-1] == UNFINISHED else re.escape(token[-1])
     return f"{re.escape(token[0])}(?={re.escape(token[1:-1])}{last})"
 
 
