@@ -8,6 +8,10 @@ from pydantic_core import from_json
 from sluicegate_handlers.events import FinishReason
 
 Json = dict[str, Any]
+SAMPLING_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 
 
 @dataclass(slots=True)
@@ -36,7 +40,7 @@ class Chat:
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
-    sampling: Json = field(default_factory=dict)  # by OpenAI's and vLLM's names; only what the client set
+    sampling: Json = field(default_factory=dict)  # those of SAMPLING_FIELDS that the client set
 
     def schemas(self) -> dict[str, Json]:
         """The parameters of each tool that the model may call."""

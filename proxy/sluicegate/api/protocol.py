@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sluicegate_handlers.events import Event, Kind
 
-from ..chat import Chat, Ending, Json, Usage
+from ..chat import SAMPLING_FIELDS, Chat, Ending, Json, Usage
 from ..errors import ApiError, invalid, refusal
 from ..settings import Settings
 
@@ -117,7 +117,7 @@ class Request(_Sampling, extra="allow"):
                 raise refusal(name, "this field is not supported")
 
     def sampling(self) -> Json:
-        return {name: value for name in _Sampling.model_fields if (value := getattr(self, name)) is not None}
+        return {name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
 
     def thinking_switch(self) -> bool | None:
         for name in ("enable_thinking", "thinking"):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from ..chat import Json
+from ..chat import SAMPLING_FIELDS, Json
 from ..errors import CONTEXT_OVERFLOW, ApiError, BackendError, refusal
 from ..prompt.shield import SEAM, suspects_in
 from ..prompt.tokenizer_files import TokenizerFiles
@@ -64,7 +64,8 @@ class Completion:
 class Backend(ABC):
     kind: ClassVar[str]
     path: ClassVar[str]
-    sampling_names: ClassVar[Mapping[str, str]]  # the backend's own name for each field that it honours
+    # The backend's own name for each field that it honours.
+    sampling_names: ClassVar[Mapping[str, str]] = {name: name for name in SAMPLING_FIELDS}
     max_tokens_at_once: ClassVar[int | None] = None
     stream_type: ClassVar[type[Stream]] = Stream
     reserved_tokens: ClassVar[int] = 1  # of the context, which a reply cannot ask for

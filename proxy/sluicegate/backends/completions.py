@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import orjson
@@ -15,16 +15,6 @@ from .stream import Stream
 from .token_ids import Decoder, IdCodec
 
 _UNKNOWN_CONTEXT = 32768
-_FIELDS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-)
 
 
 class Completions(Backend):
@@ -33,7 +23,6 @@ class Completions(Backend):
     kind = "openai"
     path = "/v1/completions"
     health_path: ClassVar[str | None] = None
-    sampling_names: ClassVar[Mapping[str, str]] = {name: name for name in (*_FIELDS, "repetition_penalty")}
     _codec: IdCodec | None = None
 
     async def identify(self) -> Identity:

@@ -20,18 +20,9 @@ class LlamaCpp(Backend):
     path = "/completion"
     stream_type = HandoverStream
     sampling_names: ClassVar[Mapping[str, str]] = {
-        name: name
-        for name in (
-            "temperature",
-            "top_p",
-            "top_k",
-            "min_p",
-            "seed",
-            "presence_penalty",
-            "frequency_penalty",
-            "logit_bias",
-        )
-    } | {"repetition_penalty": "repeat_penalty"}
+        **Backend.sampling_names,
+        "repetition_penalty": "repeat_penalty",
+    }
 
     async def identify(self) -> Identity:
         props = await self.fetch("/props")
