@@ -18,9 +18,19 @@ class LlamaServer:
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        command = [os.environ["LLAMA_SERVER"], "-m", os.environ["GGUF"], "--host", "127.0.0.1", "--port", str(port)]
+        command = [
+            os.environ["LLAMA_SERVER"],
+            "-m",
+            os.environ["GGUF"],
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
         self.process = subprocess.Popen(
-            [*command, "-c", "4096", "-np", "1", "-t", "1"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            [*command, "-c", "4096", "-np", "1", "-t", "1"],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         deadline = time.monotonic() + 300
         while self.process.poll() is None and time.monotonic() < deadline:
