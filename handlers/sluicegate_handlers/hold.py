@@ -30,7 +30,7 @@ class Hold:
         self._as_thought, self._as_answer, self._reopened = as_thought, as_answer, reopened
         self._parser = as_thought()
         self._answer: ReplyParser | None = as_answer()  # watched only until it reports something
-        self._held = io.StringIO(newline="")
+        self._held = io.StringIO()
         self._find_tag = re.compile("|".join(map(re.escape, start_tags))).search
         self._overlap = max(map(len, start_tags))
         self._recent = ""  # the end of the held text, in which a start tag may have begun

@@ -38,7 +38,7 @@ class Machine:
         self.tail = ""
         self.watchful = False  # makes every piece of text go through `read`
         self._padding = ""
-        self._log = io.StringIO(newline="")
+        self._log = io.StringIO()
         self._window = ("", 0)
 
     def feed(self, text: str) -> list[Event]:

@@ -40,7 +40,7 @@ class PairReader(Reader):
         self._schema = Schema(parser.tools.get(name, {}))  # of the value being read
         self._containers = [_Container(self._schema)]
         self._types: frozenset[str] = frozenset()
-        self._value = io.StringIO(newline="")  # as much of it as is withheld
+        self._value = io.StringIO()  # as much of it as is withheld
         self._quote, self._quote_checked = "", 0  # the quote that is open at that offset of the value
         self._enter("between")
         parser.write("{")
@@ -109,7 +109,7 @@ class PairReader(Reader):
         self._types = self._schema.types()
         if type:
             self._types = frozenset() if type == self._pair.string_type else ANY_TYPE | {"string"}
-        self._value, self.cause, self.withheld_from = io.StringIO(newline=""), "typed_value", parser.end
+        self._value, self.cause, self.withheld_from = io.StringIO(), "typed_value", parser.end
         self._quote, self._quote_checked = "", 0
         self._enter("opened" if self._pair.item or self._pair.quote_open else "value")
 

@@ -10,9 +10,9 @@ from .scanner import TEXT, WAIT, Rule, Scanner
 class StopTokens:
     """Matches token ids, where a backend's frames carry them."""
 
-    def __init__(self, requested: Iterable[int], end_of_turn: Iterable[int]) -> None:
+    def __init__(self, requested: Iterable[int], end_of_turn: frozenset[int]) -> None:
         self._requested = frozenset(requested)
-        self.ids = self._requested.union(end_of_turn)
+        self.ids = self._requested | end_of_turn if self._requested else end_of_turn
 
     def stops(self, ids: Sequence[int], in_call: bool) -> bool:
         """Inside a call, where an end-of-turn marker may be argument text, only the client's own ids stop."""

@@ -54,9 +54,10 @@ class Generation:
         hold = format.hold(self.tools, job.prompt.opening) if job.prompt.held else None
         self.parser: ReplyParser = hold or format.parser(self.tools, job.prompt.opening)
         self._client = client
-        self._keep = self.turn.text.write
+        self._text = self.turn.text
         self._withholding = Withholding(job, hold, self._on_held_thought)
         self._stop_tokens = StopTokens(chat.stop_token_ids, self.turn.replica.backend.end_ids)
+        self._stop_ids = self._stop_tokens.ids
         self._budget_cuts = 0
         self._first_token_at = 0.0
 
@@ -89,14 +90,14 @@ class Generation:
         if self.output.turn_ended and (text or ids):  # most backends stop here themselves, and tell the usage
             raise _TurnEnded
         self.usage.completion += count
-        if ids and not self._stop_tokens.ids.isdisjoint(ids):
+        if ids and not self._stop_ids.isdisjoint(ids):
             text = self._until_stop_token(text, ids)
         parser = self.parser
         thinking = parser.thinking
         if not text:
             self.usage.reasoning += count * thinking
             return
-        self._keep(text)
+        self._text.write(text)
         events = parser.feed(text)
         if thinking := thinking or parser.thinking:
             self.usage.reasoning += count

@@ -1,5 +1,6 @@
 """The last step before a client protocol: applies the request's limits to a parser's events."""
 
+import functools
 from collections.abc import Callable
 
 from sluicegate_handlers.events import (
@@ -24,6 +25,12 @@ Write = Callable[[Kind, str], None]
 
 class Stopped(Exception):
     """The reply is over, whatever else the backend would send."""
+
+
+@functools.cache
+def _direct_kinds(reasoning: bool, content: bool) -> frozenset[Kind]:
+    wanted: dict[Kind, bool] = {REASONING: reasoning, CONTENT: content, ARGUMENTS: True}
+    return frozenset(kind for kind in wanted if wanted[kind])
 
 
 class Output:
@@ -66,8 +73,7 @@ class Output:
             return
         if not self._direct:
             self._on_first()
-            optional: dict[Kind, bool] = {REASONING: self._chat.include_reasoning, CONTENT: not self._stops}
-            self._direct = frozenset([ARGUMENTS, *(kind for kind, direct in optional.items() if direct)])
+            self._direct = _direct_kinds(self._chat.include_reasoning, not self._stops)
         self._write(kind, text)
 
     def _stop_if(self, condition: bool) -> None:

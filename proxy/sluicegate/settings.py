@@ -134,7 +134,6 @@ class Settings(BaseSettings, ModelSettings):
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="least level logged")
 
-    batch_seconds: float = Field(0.0015, ge=0, le=0.1, description="longest that tokens wait under load")
     keep_alive_seconds: PositiveFloat = Field(5, description="silence after which a stream gets a keep-alive")
     connect_timeout: PositiveFloat = Field(5, description="seconds to connect to a backend")
     first_token_timeout: PositiveFloat = Field(

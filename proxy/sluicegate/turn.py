@@ -44,7 +44,7 @@ class Turn:
         on_start: Callable[[Usage], None],
         flush: Callable[[Exchange | None], None],
     ) -> None:
-        self.text = io.StringIO(newline="")  # what follows the prompt
+        self.text = io.StringIO()  # what follows the prompt
         self.usage = Usage()
         self.replica = job.replicas[0]
         self._job, self._on_token, self._on_start, self._flush = job, on_token, on_start, flush
@@ -150,7 +150,7 @@ class Turn:
             self._on_token(text, ids, count)
 
         self._stream = stream = replica.backend.stream_type(
-            until_new_text, self._flush, job.pool.pacer, job.settings
+            until_new_text, self._flush, job.pool.batcher, job.settings
         )
         try:
             await self._send(completion, stream)

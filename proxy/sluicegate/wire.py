@@ -9,6 +9,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable, Coroutine
+from time import monotonic
 from typing import Any
 
 from aiohttp import HttpVersion11, web
@@ -31,7 +32,6 @@ class Wire:
         self._is_chunked = request.version >= HttpVersion11
         self._paused: list[Exchange] = []
         self._wake = asyncio.Event()
-        self._now = asyncio.get_running_loop().time
         self._sent_at = 0.0
 
     def open(self, response: web.StreamResponse) -> None:
@@ -48,7 +48,7 @@ class Wire:
             return
         self._pending.clear()
         transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        self._sent_at = self._now()
+        self._sent_at = monotonic()
         if transport.get_write_buffer_size() > _BEHIND_BYTES and source and not source.paused:
             source.pause()
             self._paused.append(source)
@@ -62,7 +62,7 @@ class Wire:
         try:
             while not task.done():
                 timer = (
-                    loop.call_later(max(0.001, self._sent_at + interval - self._now()), self._wake.set)
+                    loop.call_later(max(0.001, self._sent_at + interval - monotonic()), self._wake.set)
                     if self._transport
                     else None
                 )
@@ -83,13 +83,13 @@ class Wire:
     async def _attend(self, keep_alive_interval: float) -> None:
         if self.response and not self._transport:
             await self.response.prepare(self._request)
-            self._transport, self._sent_at = self._request.transport, self._now()
+            self._transport, self._sent_at = self._request.transport, monotonic()
         elif self._paused:
             await _within_patience(self._request.writer.drain(), self._request, self._settings)
             while self._paused:
                 self._paused.pop().resume()
-        elif self._now() - self._sent_at >= keep_alive_interval:
-            self._sent_at = self._now()
+        elif monotonic() - self._sent_at >= keep_alive_interval:
+            self._sent_at = monotonic()
             if self._keep_alive:
                 self.add(self._keep_alive())
         self.flush(None)

@@ -1,5 +1,7 @@
 """Relays the backend's own routes that the operator has allowed, for clients that need no parsing."""
 
+from time import monotonic
+
 import orjson
 from aiohttp import web
 
@@ -28,7 +30,7 @@ class _Relay(Exchange):
             super().receive(data)
             return
         self.begin()
-        self.alive_at = self.now()
+        self.alive_at = monotonic()
         self._wire.add(data)
         self._wire.flush(self)
 

@@ -6,7 +6,8 @@ The protocol itself is parsed by httptools.
 
 import asyncio
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from time import monotonic
 from typing import Any, cast
 
 import httptools
@@ -29,13 +30,12 @@ class Exchange:
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self.timeout = timeout  # for the next sign of life
-        self.now = asyncio.get_running_loop().time
-        self.alive_at = self.now()
+        self.alive_at = monotonic()
         self.paused = False
         self.connection: _Connection | None = None
 
     def receive(self, data: bytes) -> None:
-        self.alive_at = self.now()
+        self.alive_at = monotonic()
         self.body += data
         if len(self.body) > self.max_bytes:
             raise BackendError("the backend's reply is too large", "backend_protocol")
@@ -48,7 +48,7 @@ class Exchange:
             return None
 
     def expect_within(self, timeout: float) -> None:
-        self.timeout, self.alive_at = timeout, self.now()
+        self.timeout, self.alive_at = timeout, monotonic()
         if self.connection:
             self.connection.watch()
 
@@ -58,7 +58,7 @@ class Exchange:
             self.connection.transport.pause_reading()
 
     def resume(self) -> None:
-        self.paused, self.alive_at = False, self.now()
+        self.paused, self.alive_at = False, monotonic()
         if self.connection and not self.connection.transport.is_closing():
             self.connection.transport.resume_reading()
 
@@ -115,7 +115,7 @@ class _Connection(asyncio.Protocol):
     def watch(self) -> None:
         """Fail the exchange if it has been silent too long, or else look again when it could have been."""
         if exchange := self._exchange:
-            left = exchange.timeout - (0 if exchange.paused else exchange.now() - exchange.alive_at)
+            left = exchange.timeout - (0 if exchange.paused else monotonic() - exchange.alive_at)
             if left > 0:
                 self._set_timer(self._loop.call_later(left + 0.001, self.watch))
             else:
@@ -222,7 +222,7 @@ class Endpoint:
             head += f"{name}: {value}\r\n"
         head += "\r\n" if body is None else f"Content-Length: {len(body)}\r\n\r\n"
         request = (head.encode(), body or b"")
-        if kept := self._take_idle(exchange.now):
+        if kept := self._take_idle():
             try:
                 return await self._run(kept, request, exchange)
             except _Stale:
@@ -234,15 +234,18 @@ class Endpoint:
             await connection.run(request, exchange)
         finally:
             if connection.reusable:
-                connection.idle_since = exchange.now()
+                connection.idle_since = monotonic()
                 self._idle.append(connection)
                 if self._is_retired:
                     self.close()
 
-    def _take_idle(self, now: Callable[[], float]) -> _Connection | None:
+    def _take_idle(self) -> _Connection | None:
         while self._idle:
             connection = self._idle.pop()
-            if not connection.transport.is_closing() and now() - connection.idle_since < _MAX_IDLE_SECONDS:
+            if (
+                not connection.transport.is_closing()
+                and monotonic() - connection.idle_since < _MAX_IDLE_SECONDS
+            ):
                 return connection
             connection.transport.abort()
         return None
@@ -266,6 +269,6 @@ class Endpoint:
 
     def close(self, idle_for: float = 0) -> None:
         """Close the kept connections that have not been used lately."""
-        limit = asyncio.get_running_loop().time() - idle_for
+        limit = monotonic() - idle_for
         while self._idle and self._idle[0].idle_since <= limit:
             self._idle.pop(0).transport.abort()

@@ -14,9 +14,9 @@ from ..errors import ApiError, BackendError, SetupError
 from ..metrics import Metrics
 from ..model import Model
 from ..settings import BackendSettings, Settings
+from .batcher import Batcher
 from .discovery import Discovery
 from .http import Endpoint
-from .pacer import Pacer
 from .replica import Replica
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Pool:
             raise SetupError("no backend; give one with --backend URL")
         self.replicas: list[Replica] = []
         self.discover = Discovery(settings)
-        self.pacer = Pacer(settings.batch_seconds)
+        self.batcher = Batcher()
         self._settings, self._metrics = settings, metrics
         self._access = [(one, settings.backend_key(one), _tls(one, settings)) for one in settings.backend]
         self._unresolved: set[str] = set()
