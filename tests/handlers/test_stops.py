@@ -24,6 +24,6 @@ def test_only_what_could_become_a_stop_string_is_withheld():
 
 
 def test_inside_a_call_only_the_clients_ids_stop():
-    tokens = StopTokens(requested=[1], end_of_turn=[2])
+    tokens = StopTokens(requested=[1], end_of_turn=frozenset([2]))
     assert [tokens.stops([number], in_call=False) for number in (1, 2, 3)] == [True, True, False]
     assert [tokens.stops([number], in_call=True) for number in (1, 2, 3)] == [True, False, False]

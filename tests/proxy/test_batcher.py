@@ -6,12 +6,13 @@ from support.proxy import Result
 
 async def test_writes_wait_for_the_end_of_the_loops_turn_unless_the_stream_is_alone():
     batcher, flushed = Batcher(), []
-    for source in "ab":
+    first, second = object(), object()
+    for source in (first, second):
         batcher.flush_soon(flushed.append, source)
     assert flushed == []
     await asyncio.sleep(0)
-    batcher.flush_soon(flushed.append, "b")
-    assert flushed == ["a", "b", "b"]
+    batcher.flush_soon(flushed.append, second)
+    assert flushed == [first, second, second]
 
 
 async def test_gathered_streams_each_get_their_own_text_on_reused_connections(start):
