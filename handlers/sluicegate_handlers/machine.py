@@ -100,6 +100,10 @@ class Machine:
         """Forget the text after the latest marker."""
         self._log.seek(self._log.truncate(self.end))
 
+    def forget(self) -> None:
+        """Free the reply's text now. Readers keep the machine in a cycle, which is collected only late."""
+        self._log, self.tail = io.StringIO(), ""
+
     def rescan(self, start: int) -> None:
         """Read the finished reply again from an offset, in the current state."""
         self._padding = ""

@@ -181,6 +181,7 @@ class Parser(Caller):
             del self.events[self._reported :]
             self._judge(cut)
         self._close(cut)
+        self.forget()
         return self.events
 
     def _flush(self, cut: bool) -> None:

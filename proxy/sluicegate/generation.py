@@ -191,3 +191,4 @@ class Generation:
     def close(self, outcome: str) -> None:
         """Settle the accounts, however the generation ended."""
         self._withholding.close(outcome)
+        self._text.close()  # the collector would free it only late
