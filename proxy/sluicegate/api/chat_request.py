@@ -17,6 +17,7 @@ from .protocol import (
     ToolName,
     not_text,
     read_part,
+    required,
 )
 
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -160,9 +161,7 @@ class ChatRequest(Request):
             return None
         if format.type == "json_object":
             return {"type": "object"}
-        if not format.json_schema:
-            raise invalid("response_format.json_schema", "is required for this type")
-        return format.json_schema.schema_
+        return required(format.json_schema, "response_format.json_schema").schema_
 
     def _choose_tools(self, chat: Chat) -> None:
         match self.tool_choice:
