@@ -6,12 +6,10 @@ from abc import ABC, abstractmethod
 from .events import ARGUMENTS, RECOVERY
 from .family import CallSyntax
 from .grammar import Grammar
-from .json_reader import JsonReader
+from .json_reader import TRIPLE_QUOTES, JsonReader
 from .machine import Machine, Reader
 from .patterns import AHEAD, SPACE, Run, literal, optional
 from .scanner import Rule, Scanner
-
-_TRIPLE_QUOTES = ('"""', "'''")
 
 
 class Caller(Machine, ABC):
@@ -61,7 +59,7 @@ def read_arguments(parser: Caller, syntax: CallSyntax, then: Reader | None = Non
         else:
             parser.leave_call()
 
-    delimiters = (syntax.quote,) if syntax.quote else _TRIPLE_QUOTES if syntax.arguments == "python" else ()
+    delimiters = (syntax.quote,) if syntax.quote else TRIPLE_QUOTES if syntax.arguments == "python" else ()
     reader = JsonReader(parser.write, done, delimiters)
     return reader
 

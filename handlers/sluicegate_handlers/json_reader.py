@@ -11,12 +11,13 @@ import re
 import sys
 from collections.abc import Callable
 
-from .machine import Reader
+from .machine import Machine, Reader
 from .patterns import SPACE, Pattern, Run, literal
 from .scanner import Rule, Scanner
-from .schema import CONSTANTS, quote
 
 MAX_DEPTH = 200
+CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+TRIPLE_QUOTES = ('"""', "'''")
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -25,6 +26,10 @@ _PYTHON_ESCAPES = {"'": "'", "\n": ""}
 _HEX = "[0-9a-fA-F]"
 _WORD = (Run(r"[\w$@.+/-]", 1, 1024),)
 _BARE_KEY = (Run(r"[\w$@.+/ -]", 1, 256),)
+
+
+def quote(text: str) -> str:
+    return json.encoder.encode_basestring(text)
 
 
 @functools.cache
@@ -184,3 +189,20 @@ class JsonReader(Reader):
 _HANDLERS: dict[str, Callable[[JsonReader, str], bool]] = {
     name.removeprefix("_on_"): method for name, method in vars(JsonReader).items() if name.startswith("_on_")
 }
+
+
+def as_json(text: str) -> str:
+    """Translate a whole array or object. Raises ValueError if the text is anything else."""
+    pieces: list[str] = []
+
+    def done(valid: bool, _: str) -> None:
+        if not valid or machine.end < machine.size:
+            raise ValueError("not one JSON-like value")
+
+    machine = Machine({})
+    machine.reader = JsonReader(pieces.append, done, TRIPLE_QUOTES)
+    machine.feed(f"[{text}]")  # inside an array, parentheses are a tuple and not a call's arguments
+    [value] = json.loads("".join(pieces))
+    if not isinstance(value, list | dict):
+        raise ValueError("not an array or object")
+    return json.dumps(value, ensure_ascii=False)

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from .call_readers import Caller
 from .family import CallSyntax
 from .grammar import Grammar
-from .json_reader import MAX_DEPTH
+from .json_reader import MAX_DEPTH, quote
 from .machine import Reader
 from .patterns import AHEAD, LAST_SPACE, SPACE, Pattern, Run, bare, lead, literal, optional, padded, padding
 from .scanner import Rule, Scanner
-from .schema import ANY_TYPE, Schema, may_become, quote, typed
+from .schema import ANY_TYPE, Schema, may_become, typed
 
 _UNDECIDED = 64  # a value's beginning tells no more after this many characters
 _QUOTING = re.compile(r"""\\.|["'\n]""", re.DOTALL)

@@ -1,16 +1,14 @@
 """Typing a value that a model wrote as bare text, by its tool's JSON schema."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
 
+from .json_reader import CONSTANTS, as_json, quote
+
 ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "array", "object"})
-CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 _TYPE_NAMES = {
     type(None): "null",
@@ -89,10 +87,6 @@ def _member(node: object, key: str) -> object:
     return node.get(key) if isinstance(node, Mapping) else None
 
 
-def quote(text: str) -> str:
-    return json.encoder.encode_basestring(text)
-
-
 def may_become(beginning: str, types: frozenset[str]) -> bool:
     """Whether a value that begins like this could still be one of the non-string `types`."""
     beginning = beginning.lstrip()
@@ -105,26 +99,14 @@ def typed(text: str, types: frozenset[str]) -> str:
     if not written and "string" not in types and (empty := types & {"array", "object"}):
         return "[]" if "array" in empty else "{}"
     written = CONSTANTS.get(written.lower(), written)
-    for spelling in (str, _from_loose_json, _from_python):
+    for spelling in (str, as_json):
         try:
             candidate = spelling(written)
             value = orjson.loads(candidate)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except ValueError:
             continue
         fits = {_TYPE_NAMES[type(value)]}
         if fits & {"integer", "number"}:
             fits = {"number", "integer"} if value == int(value) else {"number"}
         return candidate if fits & types & ANY_TYPE else quote(text)
     return quote(text)
-
-
-def _from_loose_json(text: str) -> str:
-    """Models often leave a raw newline in a string."""
-    return json.dumps(json.loads(text, strict=False), ensure_ascii=False)
-
-
-def _from_python(text: str) -> str:
-    if text[:1] not in ("[", "{", "("):  # Python would also read 0x10 or "1, 2" as something
-        raise ValueError(text)
-    with warnings.catch_warnings(action="ignore"):  # an unknown escape keeps its backslash
-        return json.dumps(ast.literal_eval(text), ensure_ascii=False)
