@@ -27,7 +27,7 @@ from .scanner import Rule, Scanner
 class Place(NamedTuple):
     """Where the parser stands, outside any call's arguments."""
 
-    name: Literal["start", "thought", "answer", "section", "broken_call", "ended"]
+    name: Literal["start", "new_thought", "thought", "answer", "section", "broken_call", "ended"]
     calls: bool  # whether call markup counts
     may_think: bool = False
     wrapped: bool = False  # inside the answer's wrapper
@@ -63,13 +63,13 @@ class Grammar:
     def scanner(self, place: Place) -> Scanner:
         if place not in self.scanners:
             rules = getattr(self, f"_{place.name}")(place)
-            self.scanners[place] = Scanner(rules, anchored=place.name in ("start", "section"))
+            self.scanners[place] = Scanner(rules, anchored=place.name in ("start", "new_thought", "section"))
         return self.scanners[place]
 
     def _start(self, place: Place) -> Iterator[Rule]:
         thought, answer = self.family.thought, self.family.answer
         opens = thought.open if thought and place.may_think else ()
-        exact = [spelling for spelling in opens if not PLACEHOLDER.search(spelling)]
+        exact = _exact(opens)
         yield from _rules("thought", exact, SPACE)
         yield from self._openers(place, SPACE)
         yield from _rules("thought", (spelling for spelling in opens if spelling not in exact), SPACE)
@@ -84,6 +84,11 @@ class Grammar:
         for syntax in self.family.calls if place.called and place.calls else ():
             yield from _rules("skip", self._sure_closers(syntax), SPACE, keep_padding=True)  # one too many
 
+    def _new_thought(self, place: Place) -> Iterator[Rule]:
+        """A model often writes the start tag although the prompt has it already."""
+        assert self.family.thought
+        return _rules("thought", _exact(self.family.thought.open), SPACE)
+
     def _thought(self, place: Place) -> Iterator[Rule]:
         if thought := self.family.thought:
             yield from _rules("thought_end", thought.close)
@@ -95,9 +100,7 @@ class Grammar:
         yield from self._openers(place, None)
         yield from self._verdicts(place, None)
         if self.family.answer.reserved and not place.wrapped:
-            yield from _rules(
-                "answer", (one for one in self.family.answer.open if not PLACEHOLDER.search(one))
-            )
+            yield from _rules("answer", _exact(self.family.answer.open))
         yield from self._answer_ends(place, None)
         yield from self._boundaries(None)
 
@@ -197,6 +200,10 @@ class Grammar:
         begun = {found[0] for one in whole if (found := re.match(r"(\W)\1+", one))}
         markers = "|".join(re.escape(one) for one in sorted(whole | begun, key=len, reverse=True)) or "(?!)"
         return re.compile(rf"(?:(?:{markers})\s*)+\Z")
+
+
+def _exact(spellings: Iterable[str]) -> list[str]:
+    return [spelling for spelling in spellings if not PLACEHOLDER.search(spelling)]
 
 
 def _rules(

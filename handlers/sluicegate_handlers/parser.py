@@ -66,7 +66,7 @@ class Parser(Caller):
         self.place = place
         self.watchful = place.on_trial
         if place.name != "ended":
-            self.thinking = place.name == "thought" or place.on_trial
+            self.thinking = place.name in ("new_thought", "thought") or place.on_trial
         self.reader = _Outside(self, place)
 
     def move(self, rule: Rule) -> None:
@@ -74,6 +74,8 @@ class Parser(Caller):
         start = Place("start", place.calls, on_trial=place.on_trial)
         match rule.tag:
             case "thought":
+                self._go(start._replace(name="new_thought"))
+            case "other" if place.name == "new_thought":
                 self._go(start._replace(name="thought"))
             case "thought_end" | "header":
                 if place.on_trial:

@@ -67,6 +67,9 @@ def test_an_end_marker_ends_the_turn_and_keeps_a_call_with_no_closer():
         ("hermes", "<think>\n", "a\n</think>\n\nb", only("a", "b")),
         ("hermes", "<think>\nPrefilled ", "a</think>b", only("a", "b")),
         ("hermes", "<think>\n\n</think>\n\n", "<think>a</think>b", only(content="<think>a</think>b")),
+        ("hermes", "<think>\n", "<think>\na\n</think>\n\nb", only("a", "b")),
+        ("hermes", "<think>\n", "\n<thin a <think></think>b", only("\n<thin a <think>", "b")),
+        ("hermes", "<think>\nPrefilled ", "<think></think>b", only("<think>", "b")),
         ("hermes", "<think>a</thi", "nk>b", only(content="b")),
         ("hermes", CALL[:-17], CALL[-17:], only(calls=[F])),
         (
