@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -16,13 +17,16 @@ MAX_RELAYED_VALUES = 2_000_000  # a prompt may come as token ids
 _EITHER_HEADER = 32
 
 
-async def read_body(request: web.Request, settings: Settings, max_values: int) -> bytes:
+async def read_body(
+    request: web.Request, settings: Settings, max_values: int, claim: Callable[[int], None]
+) -> bytes:
+    """`claim` is told the body's size as it grows, and may refuse it."""
     too_large = f"the request is larger than {settings.max_body_bytes} bytes"
     if (request.content_length or 0) > settings.max_body_bytes:
         raise _too_large(too_large)
     try:
         async with asyncio.timeout(settings.idle_timeout):
-            body = await _received(request, settings.max_body_bytes)
+            body = await _received(request, settings.max_body_bytes, claim)
     except TimeoutError:
         raise ApiError(
             "the request's body did not arrive in time", status=408, code="request_timeout"
@@ -35,17 +39,19 @@ async def read_body(request: web.Request, settings: Settings, max_values: int) -
         body = await asyncio.to_thread(_unpacked, body, encoding, settings.max_body_bytes + 1)
         if len(body) > settings.max_body_bytes:
             raise _too_large(too_large)
+        claim(len(body))
     if len(body) > max_values and await compute(len(body), _has_more_values, body, max_values):
         raise _too_large(f"the request has more than {max_values} JSON values")
     return body
 
 
-async def _received(request: web.Request, limit: int) -> bytes:
+async def _received(request: web.Request, limit: int, claim: Callable[[int], None]) -> bytes:
     """`request.read()` would keep the body for as long as its connection then stays idle."""
     pieces, size = [], 0
     while size <= limit and (piece := await request.content.readany()):
         pieces.append(piece)
         size += len(piece)
+        claim(size)
     return b"".join(pieces)
 
 

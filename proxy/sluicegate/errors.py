@@ -37,6 +37,10 @@ def reportable(error: Exception) -> ApiError:
     return ApiError("the proxy failed; its log has the cause", status=500, code="internal_error")
 
 
+def shutting_down() -> ApiError:
+    return ApiError("the proxy is shutting down", status=503, code="shutting_down")
+
+
 def refusal(param: str, why: str) -> ApiError:
     """For a field that is well formed, but that cannot be honoured."""
     return ApiError(f"{param}: {why}", code="unsupported_parameter", param=param)

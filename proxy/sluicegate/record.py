@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager
 from time import monotonic
 
 from .chat import Json, Usage
-from .errors import ApiError
+from .errors import ApiError, shutting_down
 
 _FORWARDED = ("X-Request-Id", "traceparent", "tracestate")
 _PRINTABLE = re.compile(r"[\x20-\x7e]{1,512}")
@@ -25,7 +25,7 @@ class Record:
             name: value for name in _FORWARDED if (value := headers.get(name)) and _PRINTABLE.fullmatch(value)
         }
         self.id = self.headers.setdefault("X-Request-Id", secrets.token_hex(12))
-        self.streams = 0  # how many of the streams in flight are its own
+        self.streams = self.body_bytes = 0  # its share of what is in flight
         self.model = self.backend = ""
         self.finish_reason = "relayed"
         self.status: int | None = None  # none if the client left
@@ -44,7 +44,7 @@ class Record:
             async with asyncio.timeout(0 if self._is_cut_off else None) as self._deadline:
                 yield
         except TimeoutError:
-            raise ApiError("the proxy is shutting down", status=503, code="shutting_down") from None
+            raise shutting_down() from None
         finally:
             self._deadline = None
 

@@ -1,8 +1,7 @@
-"""The HTTP service: its routes, who is let in, and the account that is kept of each request."""
+"""The HTTP service: its routes, and the account that is kept of each request."""
 
 import asyncio
 import functools
-import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from .admission import Admission
 from .api import passthrough
 from .api.chat_completions import ChatCompletions
 from .api.protocol import Reply, TokenCounter, check
@@ -37,15 +37,10 @@ class Service:
         self.settings = settings
         self.metrics = Metrics()
         self.pool = Pool(settings, self.metrics)
-        self._keys = [key.encode() for key in settings.client_keys()]
-        self._active: set[Record] = set()
-        self._streams = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
-        self._is_draining = False
+        self.admission = Admission(settings)
         self._started = int(time.time())
         self._model_metrics = functools.cache(functools.partial(ModelMetrics, self.metrics))
-        self.metrics.requests_in_flight.set_function(lambda: len(self._active))
+        self.metrics.requests_in_flight.set_function(lambda: len(self.admission.active))
 
     def app(self) -> web.Application:
         app = web.Application(handler_args={"auto_decompress": False})
@@ -72,25 +67,12 @@ class Service:
         task.cancel()
         await asyncio.wait([task])
 
-    async def drain(self) -> None:
-        """Take no more requests, give replies the grace period, and end the rest with an error."""
-        self._is_draining = True
-        for patience in (self.settings.shutdown_grace, 2):
-            try:
-                async with asyncio.timeout(patience):
-                    await self._idle.wait()
-            except TimeoutError:
-                for record in self._active:
-                    record.cut_off()
-
     def _handler(self, api: str, protocol: type[Reply], work: Work) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             record = Record(api, request.headers)
-            self._active.add(record)
-            self._idle.clear()
             try:
-                self._authorize(request)
-                self._admit(record, 1)
+                self.admission.authorize(request.headers)
+                self.admission.enter(record)
                 response = await work(request, record)
             except ConnectionError:
                 return web.Response(status=499)  # nobody is there to see it
@@ -102,51 +84,32 @@ class Service:
                 record.status = response.status
             finally:
                 self._account(record)
-            if self._is_draining:
+            if self.admission.is_draining:
                 response.force_close()  # so that the client's next try can reach another proxy
             return response
 
         return handle
 
-    def _authorize(self, request: web.Request) -> None:
-        if not self._keys:
-            return
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-        sent = [one.encode(errors="replace") for one in offered if one]
-        if not any(hmac.compare_digest(one, key) for one in sent for key in self._keys):
-            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
-
-    def _admit(self, record: Record, streams: int) -> None:
-        if self._is_draining and not record.streams:
-            raise ApiError("the proxy is shutting down", status=503, code="shutting_down")
-        if self._streams - record.streams + streams > self.settings.max_streams:
-            raise ApiError(
-                f"the limit is {self.settings.max_streams} replies in flight",
-                status=429,
-                code="too_many_streams",
-            )
-        self._streams += streams - record.streams
-        record.streams = streams
-
     def _account(self, record: Record) -> None:
         record.close()
-        self._active.remove(record)
-        self._streams -= record.streams
-        if not self._active:
-            self._idle.set()
+        self.admission.leave(record)
         seconds = time.monotonic() - record.arrived
         self.metrics.requests.labels(record.model, record.api, record.outcome).inc()
         self.metrics.request_duration.labels(record.model, record.api).observe(seconds)
         log.info("request", extra={"fields": record.fields(seconds)})
 
+    async def _read(self, request: web.Request, record: Record, max_values: int) -> bytes:
+        claim = functools.partial(self.admission.claim_bytes, record)
+        return await read_body(request, self.settings, max_values, claim)
+
     async def _chat(self, protocol: type[Reply], request: web.Request, record: Record) -> web.StreamResponse:
-        body = await read_body(request, self.settings, MAX_CHAT_VALUES)
+        body = await self._read(request, record, MAX_CHAT_VALUES)
         reply = await compute(len(body), protocol, body, self.settings)
         chat = reply.chat
         check(chat)
-        self._admit(record, chat.n)
+        self.admission.claim_streams(record, chat.n)
         replicas, prompt = await prepare(chat, len(body), self.pool, record)
+        del body, chat.messages[:-1]  # the prompt holds them now, and a reply may last for minutes
         model = replicas[0].model
         reply.model = model.name
         if isinstance(reply, TokenCounter):
@@ -158,7 +121,7 @@ class Service:
         return await (Streamed if reply.stream else Whole)(job, reply, contract).deliver(request)
 
     async def _relay(self, request: web.Request, record: Record) -> web.StreamResponse:
-        body = await read_body(request, self.settings, MAX_RELAYED_VALUES)
+        body = await self._read(request, record, MAX_RELAYED_VALUES)
         return await passthrough.relay(request, body, self.pool, self.settings, record)
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -166,7 +129,7 @@ class Service:
             return {"id": name, "object": "model", "created": self._started, "owned_by": "sluicegate"}
 
         try:
-            self._authorize(request)
+            self.admission.authorize(request.headers)
             if name := request.match_info.get("name"):
                 self.pool.route(name)
                 return json_response(entry(name))
@@ -176,7 +139,7 @@ class Service:
 
     async def _health(self, _: web.Request) -> web.Response:
         is_ready = any(replica.ready for replica in self.pool.replicas)
-        status = "draining" if self._is_draining else "ok" if is_ready else "no backend is ready"
+        status = "draining" if self.admission.is_draining else "ok" if is_ready else "no backend is ready"
         return json_response({"status": status}, 200 if status == "ok" else 503)
 
     async def _livez(self, _: web.Request) -> web.Response:
@@ -184,7 +147,7 @@ class Service:
 
     async def _when_idle(self, _: web.Request) -> web.Response:
         """Answers once no request is in flight, for a backend's preStop hook to wait on."""
-        await self._idle.wait()
+        await self.admission.idle.wait()
         return json_response({"status": "idle"})
 
     async def _metrics(self, _: web.Request) -> web.Response:

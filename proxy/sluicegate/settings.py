@@ -148,6 +148,7 @@ class Settings(BaseSettings, ModelSettings):
 
     max_streams: PositiveInt = Field(2048, description="replies in flight; each of `n` choices is one")
     max_body_bytes: PositiveInt = Field(32 * MIB, description="size of a request")
+    max_total_body_bytes: PositiveInt = Field(256 * MIB, description="size of all requests in flight")
     max_withheld_bytes: PositiveInt = Field(16 * MIB, description="text withheld from one reply at a time")
     max_frame_bytes: PositiveInt = Field(16 * MIB, description="size of one backend frame")
 

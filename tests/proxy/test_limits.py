@@ -143,3 +143,27 @@ async def test_streams_past_the_limit_are_told_to_retry(start):
     await settled(proxy, backend)
     backend.say("ok")
     assert (await proxy.chat(n=3)).content == "ok"
+
+
+async def test_bodies_past_the_total_are_told_to_retry(start):
+    backend, proxy = await start(max_total_body_bytes=10_000)
+    backend.say(STALL)
+
+    def asking(size):
+        return {"messages": [{"role": "user", "content": "x" * size}]}
+
+    waiting = asyncio.create_task(proxy.chat(**asking(6000)))
+    await eventually(lambda: backend.open_streams)
+    backend.say("ok")
+    packed = {
+        "data": gzip.compress(json.dumps(asking(6000)).encode()),
+        "headers": {"Content-Encoding": "gzip"},
+    }
+    for path in ("/v1/chat/completions", "/v1/completions"):
+        for body in ({"json": asking(6000)}, packed):
+            response = await proxy.http.post(proxy.url + path, **body)
+            assert (response.status, (await response.json())["error"]["code"]) == (429, "too_many_bytes")
+    assert (await proxy.chat(**asking(3000))).content == "ok"
+    waiting.cancel()
+    await settled(proxy, backend)
+    assert (await proxy.chat(**asking(20_000))).content == "ok"

@@ -58,5 +58,5 @@ async def serve(settings: Settings) -> None:
         log.info("listening", extra={"fields": {"url": url}})
         await until_signal()
         log.info("draining", extra={"fields": {"grace_seconds": settings.shutdown_grace}})
-        waits = [asyncio.create_task(service.drain()), asyncio.create_task(until_signal())]
+        waits = [asyncio.create_task(service.admission.drain()), asyncio.create_task(until_signal())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)  # a second signal does not wait
