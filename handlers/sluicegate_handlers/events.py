@@ -28,7 +28,15 @@ RECOVERIES: Final = (
     "markup_dropped",
 )
 
-Cause = Literal["closed_thought", "partial_marker", "padding", "open_head", "typed_value", "unconfirmed_call"]
+Cause = Literal[
+    "closed_thought",
+    "partial_marker",
+    "padding",
+    "open_head",
+    "typed_value",
+    "unconfirmed_call",
+    "stop_string",
+]
 """Why text that the model wrote has not been reported yet."""
 
 FinishReason = Literal["stop", "length", "tool_calls"]

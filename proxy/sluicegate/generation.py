@@ -191,4 +191,6 @@ class Generation:
     def close(self, outcome: str) -> None:
         """Settle the accounts, however the generation ended."""
         self._withholding.close(outcome)
+        self.output.meter.end(outcome)
+        self.job.record.hold_seconds += self._withholding.meter.seconds + self.output.meter.seconds
         self._text.close()  # the collector would free it only late

@@ -18,6 +18,7 @@ from sluicegate_handlers.events import (
 from sluicegate_handlers.stops import StopStrings
 
 from .chat import Chat, Ending
+from .hold_meter import HoldMeter
 from .metrics import ModelMetrics
 
 Write = Callable[[Kind, str], None]
@@ -39,6 +40,7 @@ class Output:
         self.stopped = False
         self._chat, self._write, self._metrics, self._on_first = chat, write, metrics, on_first
         self._stops = StopStrings(chat.stop) if chat.stop else None
+        self.meter = HoldMeter(metrics)  # for text that may begin a stop string
         self._calls = self._complete_calls = 0
         self._direct: frozenset[Kind] = frozenset()  # kinds that need no look; none until the first is out
 
@@ -55,10 +57,9 @@ class Output:
         elif kind == END:
             self.turn_ended = True
         elif kind == CONTENT and self._stops:
-            self._send(CONTENT, self._stops.feed(text))
-            self._stop_if(self._stops.matched is not None)
+            self._stop_if(self._send_until_stop(text))
         elif kind == CALL:
-            self._flush_stops()
+            self._stop_if(self._send_until_stop("", final=True))
             self._stop_if(self._calls > 0 and not self._chat.parallel_calls)
             self._calls += 1
             self._send(kind, text)
@@ -81,17 +82,24 @@ class Output:
             self.stopped = True
             raise Stopped
 
-    def _flush_stops(self) -> None:
-        if self._stops:
-            self._send(CONTENT, self._stops.feed("", final=True))
-            self._stop_if(self._stops.matched is not None)
+    def _send_until_stop(self, text: str, final: bool = False) -> bool:
+        """True if a stop string has matched."""
+        if not (stops := self._stops):
+            return False
+        released = stops.feed(text, final)
+        if stops.tail or self.meter.cause:
+            self.meter.update(
+                "stop_string" if stops.tail else None, text, [(CONTENT, released)] * bool(released)
+            )
+        self._send(CONTENT, released)
+        return stops.matched is not None
 
     def withheld(self) -> str:
         return self._stops.tail if self._stops else ""
 
     def end(self, cut: bool) -> Ending:
-        if self._stops and not self.stopped:
-            self._send(CONTENT, self._stops.feed("", final=True))
+        if not self.stopped:
+            self._send_until_stop("", final=True)
         matched = self._stops.matched if self._stops else None
         cut = cut and not self.stopped and matched is None
         return Ending(finish_reason(cut, self._calls, self._complete_calls), matched)

@@ -18,7 +18,7 @@ class Withholding:
         self.hold = hold  # until it is released
         self.active = hold is not None  # if not, only a token that the parser withholds needs `update`
         self._job, self._on_thought = job, on_thought
-        self._meter = HoldMeter(job.metrics)
+        self.meter = HoldMeter(job.metrics)
         self._timer: asyncio.TimerHandle | None = None
 
     def start_timer(self, on_timeout: Callable[[], None], seconds: float | None) -> None:
@@ -29,12 +29,12 @@ class Withholding:
         """Account for text that the parser has read. Returns the events to report for it."""
         if self.hold and self.hold.outcome:
             self._end_hold(self.hold.outcome)
-        self._meter.update(cause, text, events)
+        self.meter.update(cause, text, events)
         self.active = bool(self.hold or cause)
         cap, limit = self._job.model.settings.hold_max_bytes, self._job.settings.max_withheld_bytes
-        if self.hold and cap and self._meter.size >= cap:
+        if self.hold and cap and self.meter.size >= cap:
             return self.cap()
-        if self._meter.size > limit:
+        if self.meter.size > limit:
             message = f"more than {limit} bytes of the reply had to be withheld"
             raise ApiError(message, status=502, code="withheld_too_large")
         return events
@@ -47,19 +47,18 @@ class Withholding:
         return events
 
     def _end_hold(self, outcome: str) -> None:
-        if not self._meter.cause:  # the very first token released it
-            self._meter.update("closed_thought", "", [])
-        self._meter.end(outcome)
+        if not self.meter.cause:  # the very first token released it
+            self.meter.update("closed_thought", "", [])
+        self.meter.end(outcome)
         if outcome == "reasoning":
             self._on_thought()
         self.hold = None
 
     def end(self, outcome: str) -> None:
         """Whatever is withheld now is so no longer."""
-        self._meter.end(outcome)
+        self.meter.end(outcome)
 
     def close(self, outcome: str) -> None:
         if self._timer:
             self._timer.cancel()
-        self._meter.end(outcome)
-        self._job.record.hold_seconds += self._meter.seconds
+        self.meter.end(outcome)

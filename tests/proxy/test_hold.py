@@ -183,6 +183,19 @@ async def test_the_other_kinds_of_withholding_are_measured(start):
         assert await proxy.metric("hold_duration_seconds_count", cause=cause) > 0, cause
 
 
+@pytest.mark.parametrize(
+    ("last", "content", "outcome"),
+    [("!", "a E!", "answer"), ("", "a E", "answer"), ("ND", "a ", "markup"), (RESET, "a ", "error")],
+    ids=range(4),
+)
+async def test_the_wait_for_a_stop_string_is_measured(start, last, content, outcome):
+    backend, proxy = await start()
+    backend.say("a E", 0.02, last)
+    assert (await proxy.chat(stop="END")).content == content
+    assert await proxy.metric("hold_duration_seconds_count", cause="stop_string", outcome=outcome) == 1
+    assert await proxy.metric("holds_in_progress") == 0
+
+
 async def test_the_operators_default_applies_unless_the_request_has_a_switch(start):
     backend, proxy = await start("always_thinks", thinking=False)
     await proxy.chat()
