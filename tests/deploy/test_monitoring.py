@@ -91,7 +91,8 @@ def test_promtool_passes_the_alerts():
     assert "SUCCESS" in run("promtool", "test", "rules", DEPLOY / "prometheus/alerts.test.yaml")
 
 
-def test_the_dashboards_are_what_the_script_builds():
+def test_the_dashboards_are_what_the_script_builds(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "grafana")
     assert runpy.run_path(str(ROOT / "grafana/build.py"))["files"]() == FILES
 
 
