@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
 from importlib.util import find_spec
@@ -94,9 +95,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     new_loop = __import__("uvloop").new_event_loop if find_spec("uvloop") else None
     try:
         with asyncio.Runner(loop_factory=new_loop) as runner:
-            return runner.run(_command(options)) or 0
+            status = runner.run(_command(options))
+        sys.stdout.flush()
+        return status or 0
     except (SetupError, FamilyError, ApiError) as error:
         print(f"sluicegate: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`; without this, Python would fail again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

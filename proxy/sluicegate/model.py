@@ -129,10 +129,8 @@ def _choose_format(
 
 
 def template_format(spec: Json, origin: str, ends: list[str]) -> Format:
-    from sluicegate_handlers.response_template import (
-        ResponseTemplate,
-        ResponseTemplateError,
-    )  # slow to import
+    # It is slow to import, and most models need none.
+    from sluicegate_handlers.response_template import ResponseTemplate, ResponseTemplateError
 
     try:
         return TemplateFormat(ResponseTemplate(spec), ends)

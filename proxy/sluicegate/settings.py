@@ -32,7 +32,7 @@ from .errors import SetupError
 
 MIB = 1 << 20
 BackendKind = Literal["llamacpp", "tgi", "vllm", "sglang", "openai"]
-Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+ThinkingEffort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _split(value: object) -> object:
@@ -91,7 +91,9 @@ class ModelSettings(_Table):
     thinking_token_budget: NonNegativeInt | None = Field(
         None, description="budget, for requests that give none"
     )
-    effort_budgets: dict[Effort, NonNegativeInt] = Field({}, description="a budget for each reasoning_effort")
+    effort_budgets: dict[ThinkingEffort, NonNegativeInt] = Field(
+        {}, description="a budget for each reasoning_effort"
+    )
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description="template variables, which requests can override"
     )

@@ -108,6 +108,13 @@ def test_the_demo_shows_a_thought_a_call_and_a_hold(monkeypatch):
     assert "content    " in hold
 
 
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    command = [sys.executable, "-m", "sluicegate", "demo", "--once"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as demo:
+        demo.stdout.close()
+        assert (demo.stderr.read(), demo.wait()) == (b"", 141)
+
+
 def test_the_manual_lists_every_setting_with_its_default():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", page.partition("are fixed")[0], re.M))

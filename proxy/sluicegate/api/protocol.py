@@ -11,7 +11,7 @@ from sluicegate_handlers.events import Event, Kind
 
 from ..chat import SAMPLING_FIELDS, Chat, Ending, Json, Usage
 from ..errors import ApiError, invalid, refusal
-from ..settings import Settings
+from ..settings import Settings, ThinkingEffort
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
@@ -21,7 +21,7 @@ MAX_TOOLS = 2048
 # A count in the pattern would compile to 12 MB.
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
 TokenCount = Annotated[int, Field(gt=0, lt=1 << 31)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", ThinkingEffort]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Item = TypeVar("Item")
 # Only the first mistake is told, and a long list may be all mistakes.
