@@ -11,11 +11,14 @@ from .machine import Machine, Reader
 from .patterns import AHEAD, SPACE, Run, literal, optional
 from .scanner import Rule, Scanner
 
+_MAX_DOUBTS = 8  # each costs another reading of the reply, so after these all count as real
+
 
 class Caller(Machine, ABC):
     """The parser, as a call's reader sees it."""
 
     grammar: Grammar
+    settled: frozenset[int] = frozenset()  # the offsets of doubtful markers that proved real
     is_sure = False  # the latest call's markup cannot be ordinary text
 
     def write(self, arguments: str) -> None:
@@ -25,6 +28,10 @@ class Caller(Machine, ABC):
             events[-1] = (ARGUMENTS, events[-1][1] + arguments)
         elif arguments:
             events.append((ARGUMENTS, arguments))
+
+    def is_settled(self) -> bool:
+        """Whether the latest marker is known to end a value, though it might have been part of it."""
+        return self.start in self.settled or len(self.settled) > _MAX_DOUBTS
 
     def recover(self, reason: str) -> None:
         self.events.append((RECOVERY, reason))

@@ -16,12 +16,16 @@ class Reader:
     in_call = True
     cause: Cause | None = None  # set while the reader itself withholds text
     withheld_from = 0
+    doubt_from: int | None = None  # where the reader passed over a marker that may have been its end
 
     def text(self, text: str) -> None:
         raise NotImplementedError
 
     def marker(self, rule: Rule, text: str) -> None:
         raise NotImplementedError
+
+    def drop_doubt(self) -> None:
+        """Return to the state at `doubt_from`."""
 
     def abandon(self) -> None:
         """Report what is withheld, since the reply has ended inside this reader."""
@@ -58,10 +62,9 @@ class Machine:
     def scan(self, text: str, final: bool) -> None:
         """Read `text`, which runs up to the end of what has been fed."""
         self.tail = ""
-        size = len(text)
-        offset = self._log.tell() - size
+        offset = self.size - len(text)
         position = 0
-        while position < size:
+        while position < len(text):
             if self._padding:
                 position += text[position] == self._padding[0]
                 self._padding = self._padding[1:]
@@ -78,7 +81,14 @@ class Machine:
             self.start, self.end = offset + start, offset + end
             self._padding, self._window = rule.padding, (text, start)
             reader.marker(rule, text[start:end])
-            position = end
+            position = self.end - offset
+            if position < 0:  # the reader went back to an earlier piece
+                text = self.raw(self.end)
+                offset, position = self.size - len(text), 0
+
+    def go_back(self, start: int) -> None:
+        """From within `marker`: read again from an offset."""
+        self.end, self._padding = start, ""
 
     def captures(self, rule: Rule) -> dict[str, str]:
         """What the placeholders of the latest marker stood for."""
@@ -104,7 +114,7 @@ class Machine:
         """Free the reply's text now. Readers keep the machine in a cycle, which is collected only late."""
         self._log, self.tail = io.StringIO(), ""
 
-    def rescan(self, start: int) -> None:
+    def rescan(self, start: int, final: bool = True) -> None:
         """Read the finished reply again from an offset, in the current state."""
         self._padding = ""
-        self.scan(self.raw(start), final=True)
+        self.scan(self.raw(start), final)

@@ -1,14 +1,18 @@
 """Reads arguments that are written as tagged keys and raw values, and writes them forwards as JSON.
 
+Strings stream. A value that may have another type waits until it either ends or can only be a string.
+
 A raw value has no quoting, so its closer counts only when what follows it is legal there, and never
-inside a quoted string of an array or object. Strings stream. A value that may have another type waits
-until it either ends or can only be a string.
+inside a quoted string of an array or object. Some ends are doubtful: one that prose follows at once, or
+one that may belong to a call quoted in the value. From there on the text is withheld. If a sure end
+comes, it was all one value; if none does, the parser returns to the doubtful one.
 """
 
 import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .call_readers import Caller
 from .family import CallSyntax
@@ -30,6 +34,13 @@ class _Container:
     filled: bool = False
 
 
+class _End(NamedTuple):
+    """A place where a value may end."""
+
+    is_last: bool = True  # the call ends there too
+    has_closer: bool = True
+
+
 class PairReader(Reader):
     """`loose` says that the call's opener was missing, so its closer is not due either."""
 
@@ -40,7 +51,11 @@ class PairReader(Reader):
         self._schema = Schema(parser.tools.get(name, {}))  # of the value being read
         self._containers = [_Container(self._schema)]
         self._types: frozenset[str] = frozenset()
+        self._given: set[str] = set()  # the keys so far
         self._value = io.StringIO()  # as much of it as is withheld
+        self._streams = False  # it is known to be a string
+        self._sure_size = 0  # how much of `_value` came before the doubt
+        self._quoted_calls = 0  # how many are open inside it
         self._quote, self._quote_checked = "", 0  # the quote that is open at that offset of the value
         self._enter("between")
         parser.write("{")
@@ -56,19 +71,24 @@ class PairReader(Reader):
         if not self.cause:
             self._parser.write(quote(text)[1:-1])
             return
-        is_undecided = self._value.tell() < _UNDECIDED
+        is_undecided = self._value.tell() < _UNDECIDED and self.doubt_from is None
         self._value.write(text)
         if is_undecided and not may_become(self._value.getvalue()[:_UNDECIDED], self._types):
-            self.cause = None
-            self._parser.write(quote(self._value.getvalue())[:-1])
+            self._stream()
 
-    def abandon(self) -> None:
+    def _stream(self) -> None:
+        """Write what is withheld, as a string that goes on."""
         if self.cause:
-            self._parser.write(quote(self._value.getvalue())[:-1])
+            self._parser.write(quote(self._value.getvalue())[self._streams : -1])
+        self._streams, self._value, self.cause, self.doubt_from = True, io.StringIO(), None, None
+
+    abandon = _stream
+
+    def drop_doubt(self) -> None:
+        self._value.seek(self._value.truncate(self._sure_size))
+        self.doubt_from = None
 
     def marker(self, rule: Rule, text: str) -> None:
-        if rule.detail:
-            self._parser.recover(rule.detail)
         if rule.tag == "space":
             return
         if rule.tag == "key":
@@ -76,21 +96,48 @@ class PairReader(Reader):
             self._open_member(captures["key"], captures.get("type", ""))
         elif rule.tag == "quote":
             self._enter("quoted")
-        elif rule.tag == "value_end" and self._is_in_string(text):
+        elif rule.tag == "quoted_call":
+            self._quoted_calls += 1
             self.text(text)
-        elif rule.tag in ("value_end", "last_value_end"):
-            self._close_value()
+        elif rule.tag in ("value_end", "doubtful_end"):
+            self._weigh_end(rule, text)
+        elif rule.tag == "next_key":
+            self._weigh_key(self._parser.captures(rule)["key"], text)
         elif self._state == "opened":
             self._enter("value")
         elif rule.tag == "container_end":
             self._parser.write("]" if self._containers.pop().is_array else "}")
             self._expect_member()
         elif rule.tag == "call_end":
+            if rule.detail:
+                self._parser.recover(rule.detail)
             self._parser.write("}")
             self._parser.complete_call()
             self._parser.leave_call()
         else:
             self._parser.fail_call(text)
+
+    def _weigh_end(self, rule: Rule, text: str) -> None:
+        end: _End = rule.detail
+        is_sure = rule.tag == "value_end" and not self._quoted_calls and not self._is_in_string(text)
+        if is_sure or self._parser.is_settled():
+            self._close_value(end.has_closer)
+            return
+        if self._quoted_calls and end.is_last and end.has_closer:
+            self._quoted_calls -= 1
+        if self.doubt_from is None:
+            self.withheld_from = self.withheld_from if self.cause else self._parser.start
+            self.doubt_from, self._sure_size = self._parser.start, self._value.tell()
+            self.cause = "unconfirmed_call"
+        self.text(text)
+
+    def _weigh_key(self, key: str, text: str) -> None:
+        """A line that opens a key which is still due shows that the closer was left out."""
+        is_due = key not in self._given and self._containers[0].schema.declares(key)
+        if is_due and not self._quoted_calls and self.doubt_from is None:
+            self._close_value(has_closer=False)
+        else:
+            self.text(text)
 
     def _open_member(self, key: str, type: str) -> None:
         parser = self._parser
@@ -110,12 +157,13 @@ class PairReader(Reader):
         if type:
             self._types = frozenset() if type == self._pair.string_type else ANY_TYPE | {"string"}
         self._value, self.cause, self.withheld_from = io.StringIO(), "typed_value", parser.end
-        self._quote, self._quote_checked = "", 0
+        self._streams, self._quoted_calls, self._quote, self._quote_checked = False, 0, "", 0
+        self._given.add(key)
         self._enter("opened" if self._pair.item or self._pair.quote_open else "value")
 
     def _is_in_string(self, closer: str) -> bool:
         """Whether an array or object stops inside one of its strings, none of which can span lines."""
-        if not self.cause or self._state == "quoted" or not self._types & {"array", "object"}:
+        if self._streams or self._state == "quoted" or not self._types & {"array", "object"}:
             return False
         self._value.seek(self._quote_checked)
         for mark in _QUOTING.findall(self._value.read() + closer):
@@ -126,9 +174,13 @@ class PairReader(Reader):
         self._quote_checked = self._value.tell() + len(closer)
         return bool(self._quote)
 
-    def _close_value(self) -> None:
-        self._parser.write(typed(self._value.getvalue(), self._types) if self.cause else '"')
-        self.cause = None
+    def _close_value(self, has_closer: bool) -> None:
+        parser, value = self._parser, self._value.getvalue()
+        if not has_closer:  # the marker belongs to what follows
+            parser.recover("missing_closer")
+            parser.go_back(parser.start)
+        parser.write(quote(value)[1:] if self._streams else typed(value, self._types))
+        self.cause = self.doubt_from = None
         self._expect_member()
 
     def _expect_member(self) -> None:
@@ -159,27 +211,34 @@ def _rules(grammar: Grammar, syntax: CallSyntax, state: str, loose: bool) -> Ite
             yield from (Rule("value", AHEAD + SPACE + closer) for closer in closers)
             yield from keys
     else:
-        unquote = literal(pair.quote_close) + SPACE if state == "quoted" else ()
-        followers = [SPACE + bare(lead(opener)) for opener in pair.open] + grammar.endings
-        followers += [tail + after for tail in tails for after in _after_call(grammar, syntax, loose)]
-        followers += [close + after for close in closes for after in _after_call(grammar, syntax, False)]
-        rests = [
-            tail + close + ending for tail in tails for close in closes or [()] for ending in grammar.endings
-        ]
-        for closer in pair.close:
-            # With nothing more to come, a quote that was left open cannot hide the closer.
-            yield from (Rule("last_value_end", unquote + padded(closer) + AHEAD + rest) for rest in rests)
-            for follower in dict.fromkeys(followers):
-                yield Rule("value_end", unquote + padded(closer) + AHEAD + follower)
-        for tail in syntax.tail:  # the last closer was left out, and the reply ends with the call
-            for close in syntax.close or ("",):
-                for ending in grammar.endings:
-                    rest = bare(tail) + SPACE + bare(close) + ending
-                    yield Rule(
-                        "last_value_end",
-                        optional(padding(pair.close[0])[0]) + AHEAD + rest,
-                        detail="missing_closer",
-                    )
+        yield from _value_ends(grammar, syntax, loose, is_quoted=state == "quoted")
+        if state == "value" and not pair.item:  # where values nest, any tag is a key
+            for opener in opens:
+                for head in syntax.head:
+                    yield Rule("quoted_call", bare(head) + SPACE + AHEAD + bare(lead(opener)))
+                if newline := padding(pair.close[0])[0]:
+                    yield Rule("next_key", literal(newline) + bare(opener))
+
+
+def _value_ends(grammar: Grammar, syntax: CallSyntax, loose: bool, is_quoted: bool) -> Iterator[Rule]:
+    pair = syntax.pair
+    assert pair
+    tails = [SPACE + bare(tail) for tail in syntax.tail]
+    closes = [SPACE + bare(close) for close in syntax.close]
+    last = grammar.endings + [tail + after for tail in tails for after in _after_call(grammar, syntax, loose)]
+    last += [close + after for close in closes for after in _after_call(grammar, syntax, False)]
+    unquote = literal(pair.quote_close) + SPACE if is_quoted else ()
+    for closer in pair.close:
+        before = unquote + padded(closer) + AHEAD
+        for opener in dict.fromkeys(map(lead, pair.open)):
+            yield Rule("value_end", before + SPACE + bare(opener), detail=_End(is_last=False))
+        yield from (Rule("value_end", before + one, detail=_End()) for one in dict.fromkeys(last))
+        yield from (Rule("doubtful_end", before + tail, detail=_End()) for tail in tails)
+    next_calls = [SPACE + bare(lead(one)) for one in syntax.head + syntax.open if lead(one)]
+    before = optional(padding(pair.close[0])[0])
+    for tail in syntax.tail:
+        for after in [close + ending for close in closes or [()] for ending in grammar.endings + next_calls]:
+            yield Rule("doubtful_end", before + bare(tail) + AHEAD + after, detail=_End(has_closer=False))
 
 
 def _after_call(grammar: Grammar, syntax: CallSyntax, loose: bool) -> list[Pattern]:

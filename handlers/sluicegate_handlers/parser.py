@@ -137,7 +137,10 @@ class Parser(Caller):
 
     def fail_call(self, unread: str = "") -> None:
         place = self.place
-        if place.on_trial and not self._trial_passed:
+        if place.on_trial and self._hides_thought_end(self.end):
+            self._reopen_thought()
+            self.go_back(self._call_from)
+        elif place.on_trial and not self._trial_passed:
             self._end_trial(self.end)
             self._go(Place("thought", place.calls))
         elif self._cut and self.is_sure:  # it may only have stopped short
@@ -150,6 +153,16 @@ class Parser(Caller):
         else:
             self._return_markup(self.end)
             self._go(Place("answer", place.calls, wrapped=place.wrapped, on_trial=place.on_trial))
+
+    def _hides_thought_end(self, end: int | None) -> bool:
+        assert self.grammar.family.thought
+        call = self.raw(self._call_from, end)
+        return any(closer.strip() in call for closer in self.grammar.family.thought.close)
+
+    def _reopen_thought(self) -> None:
+        """The latest call on trial was none, so it hides no marker, and is to be read again as reasoning."""
+        self._end_trial(self._call_from)
+        self._go(Place("thought", calls=False))
 
     def _return_markup(self, end: int | None) -> None:
         if self._syntax and not self._syntax.doubtful:
@@ -179,6 +192,7 @@ class Parser(Caller):
         self.events, self._carried, self._reported = self._carried, [], 0
         self._cut = cut
         self._flush(cut)
+        self._settle_doubts(cut)
         if self.place.on_trial:
             del self.events[self._reported :]
             self._judge(cut)
@@ -196,14 +210,22 @@ class Parser(Caller):
                 self.recover("markup_as_text")
         self.scan(self.tail, final=True)
 
+    def _settle_doubts(self, cut: bool) -> None:
+        """A value that never ended did so at its first doubtful end. After a cut, it might have gone on."""
+        while (start := self.reader.doubt_from) is not None and (not cut or self.place.on_trial):
+            self.settled |= {start}
+            self.reader.drop_doubt()
+            self.rescan(start, final=False)
+            self._flush(cut)
+
     def _tail_is_unfinished_markup(self, cut: bool) -> bool:
         tail, place = self.tail, self.place
         if not tail.strip() or self.thinking:
             return False
         rule, start, end = self.reader.scanner.find(tail, 0, True, self.tools)
-        is_unfinished = start > 0 or rule.tag in ("text", "other", "word", "raw")
+        is_unfinished = start > 0 or rule.tag in ("text", "other", "word", "raw", "doubtful_end")
         if self.in_call:  # one that has not begun stands or falls as a whole
-            return is_unfinished and self._begun
+            return self._begun and (is_unfinished or (rule.tag == "key" and end < len(tail)))
         in_header = place.name == "start" and not place.wrapped and self.grammar.family.header
         if in_header or place.called or place.name == "section":
             return is_unfinished or (cut and rule.tag in ("skip", "section_end") and end < len(tail))
@@ -211,16 +233,14 @@ class Parser(Caller):
 
     def _judge(self, cut: bool) -> None:
         """The reply is over, and the thought never closed."""
-        thought = self.grammar.family.thought
-        assert thought
-        unfinished = "" if self._complete or not self.in_call else self.raw(self._call_from)
-        if not cut and self._trial_passed and not any(one.strip() in unfinished for one in thought.close):
+        is_unfinished = self.in_call and not self._complete
+        if not cut and self._trial_passed and not (is_unfinished and self._hides_thought_end(None)):
             self.recover("call_in_thought")
             self._go(Place("start", calls=True))
             self.rescan(self._trial_from)
-        elif not cut:  # a call that never ended hides no marker
-            self._end_trial(self._call_from)
-            self._go(Place("thought", calls=False))
+            self._settle_doubts(cut)
+        elif not cut:
+            self._reopen_thought()
             self.rescan(self._call_from)
         if self.place.on_trial:
             self._end_trial(None)

@@ -8,9 +8,18 @@ import re
 import pytest
 
 from sluicegate_handlers import Format, TemplateFormat, family_named, fold, load_families
-from sluicegate_handlers.events import ARGUMENTS, CALL, CALL_END, END, RECOVERIES, RECOVERY
+from sluicegate_handlers.events import (
+    ARGUMENTS,
+    CALL,
+    CALL_END,
+    CONTENT,
+    END,
+    REASONING,
+    RECOVERIES,
+    RECOVERY,
+)
 from sluicegate_handlers.family import spellings_of
-from sluicegate_handlers.patterns import fill, lead
+from sluicegate_handlers.patterns import PLACEHOLDER, fill, lead, tags
 from sluicegate_handlers.response_template import ResponseTemplate
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
@@ -158,6 +167,45 @@ def test_text_among_the_markup_comes_out_once(name):
         assert found == text.count("☃") or (may_lose and found < text.count("☃")), repr(text)
 
 
+def loosely(spelling):
+    """A regex for a marker, with any whitespace inside and around it."""
+    literals = PLACEHOLDER.split(f" {spelling} ")[::2]
+    return r"[^\n]*".join(r"\s*".join(map(re.escape, re.split(r"\s+", text))) for text in literals)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_outside_calls_only_markers_and_their_padding_vanish(name):
+    rng, format = random.Random(name + SEED), FORMATS[name]
+    family = format.family
+    spellings = [*spellings_of((family.thought, family.answer)), *family.header, *format.grammar.ends]
+    spellings += [one for syntax in family.calls for one in syntax.tail + syntax.close if tags(one)]
+    marker = re.compile("|".join(loosely(one) for one in spellings if one))
+    for _ in range(EXAMPLES):
+        text, parser = "".join(any_text(rng, format)), format.parser(TOOLS if rng.random() < 0.8 else {})
+        events = [event for char in text for event in parser.feed(char)] + parser.finish()
+        if CALL in dict(events):
+            continue
+        places = {0}  # how far into the text the events so far can have come
+        for kind, piece in events:
+            places = past_markers(marker, text, places)
+            if kind in (REASONING, CONTENT):
+                places = {place + len(piece) for place in places if text.startswith(piece, place)}
+        rests = [text[place:].strip() for place in past_markers(marker, text, places)]
+        assert "" in rests or (rests and END in dict(events)), repr(text)
+
+
+def past_markers(marker, text, places):
+    """The places, and all that a run of markers leads to from them."""
+    ends = {
+        end
+        for start in places
+        if marker.match(text, start)
+        for end in range(start + 1, len(text) + 1)
+        if marker.fullmatch(text, start, end)
+    }
+    return places | past_markers(marker, text, ends) if ends else places
+
+
 def awkward_string(rng, markers):
     return "".join(rng.choices(AWKWARD + markers, k=rng.randint(0, 5)))
 
@@ -192,7 +240,8 @@ def unambiguous(format):
     own = [*pair.close, *syntax.tail, pair.quote_close]
     if pair.item:  # any tag could be a member
         return [marker for marker in markers if not marker.startswith(lead(pair.open[0]))]
-    return [marker for marker in markers if marker not in own] + [pair.close[0] + "Plain"]
+    quoted = [] if pair.quote_open else [written(format, [("find", {"text": "a", "count": 1})])]
+    return [marker for marker in markers if marker not in own] + [pair.close[0] + "Plain", *quoted]
 
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.reads_calls])

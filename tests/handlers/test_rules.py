@@ -410,3 +410,57 @@ def test_a_message_to_a_tool_is_a_call_or_else_stays_whole(header):
 @pytest.mark.parametrize(("written", "number"), [(".5", 0.5), ("5.", 5.0), ("+1", 1), ("1_000", 1000)])
 def test_pythons_numbers_are_understood(written, number):
     assert parse("lfm2", f"<|tool_call_start|>[f(n={written})]") == only(calls=[("f", {"n": number})])
+
+
+QUOTED = XML.replace("x", "y\n</parameter>\n<parameter=n>\n1")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [QUOTED, f"Like\n{QUOTED}\n{QUOTED}\nand so on", "<function=f><parameter=a>", "a\n<parameter=a>\nb"],
+    ids=range(4),
+)
+def test_a_value_may_quote_the_formats_own_calls(value):
+    assert parse("qwen-xml", f"{XML.replace('x', value)}\n{XML}") == only(calls=[("f", {"a": value}), F])
+    quoted = f"{GLM % 'y'}, {GLM % 'z'}"
+    assert parse("glm", GLM % quoted) == only(calls=[("f", {"a": quoted})])
+
+
+@pytest.mark.parametrize("prose", [" Done.", "**Done**", "。"])
+def test_a_doubtful_end_is_real_if_no_other_comes(prose):
+    call = GLM % "x"
+    assert parse("glm", call + prose) == only(content=prose, calls=[F])
+    assert parse("glm", (call + prose) * 20) == only(content=prose * 20, calls=[F] * 20)
+    assert parse("qwen-xml", f"<tool_call>{FUNCTION}{prose}") == only(content=prose, calls=[F])
+
+
+def test_text_after_a_doubtful_end_is_withheld_and_a_cut_does_not_settle_it():
+    parser, rest = format_of("glm").parser(TOOLS), "</arg_value></tool_call> Done"
+    assert fold(parser.feed(GLM % "x" + " Done")).calls[0].arguments == '{"a": "x'
+    assert (parser.cause, parser.withheld()) == ("unconfirmed_call", rest)
+    assert parse("glm", GLM % "x" + " Done", cut=True) == only(calls=[("f", '{"a": "x' + rest)])
+
+
+@pytest.mark.parametrize(
+    ("name", "draft", "call"),
+    [
+        ("glm", f"{GLM % 'draft'}. Go.", GLM % "x"),
+        ("qwen-xml", "`<function=f><parameter=a>draft</parameter></function>` then", XML),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "hmm', CALL),
+        ("hermes", f'{CALL} or <tool_call>{{"name": "f", "arguments": {{"a": "hmm', CALL),
+    ],
+    ids=range(4),
+)
+def test_a_draft_in_a_thought_does_not_swallow_what_follows(name, draft, call):
+    assert parse(name, f"{draft}\n</think>\n\n{call}", "<think>") == only(draft, calls=[F])
+    assert parse(name, f'{draft}</think>It is "x" y', "<think>", cut=True) == only(draft, 'It is "x" y')
+
+
+def test_a_missing_closer_does_not_merge_arguments_or_calls():
+    unclosed = XML.replace("</parameter>\n", "")
+    assert parse("qwen-xml", f"{unclosed}\n{XML}") == only(calls=[F, F], recovery="missing_closer")
+    assert parse("qwen-xml", XML.replace("x", "x\n<parameter=n>\n1")) == only(
+        calls=[("f", {"a": "x", "n": 1})], recovery="missing_closer"
+    )
+    value = "x\n<parameter=other>\n1"
+    assert parse("qwen-xml", XML.replace("x", value)) == only(calls=[("f", {"a": value})])
