@@ -68,7 +68,8 @@ class Grammar:
 
     def _start(self, place: Place) -> Iterator[Rule]:
         thought, answer = self.family.thought, self.family.answer
-        opens = thought.open if thought and place.may_think else ()
+        is_between_messages = self.family.header and not place.wrapped and not place.on_trial
+        opens = thought.open if thought and (place.may_think or is_between_messages) else ()
         exact = _exact(opens)
         yield from _rules("thought", exact, SPACE)
         yield from self._openers(place, SPACE)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 
 from .machine import Machine, Reader
-from .patterns import SPACE, Pattern, Run, literal
+from .patterns import AHEAD, SPACE, Pattern, Run, literal
 from .scanner import Rule, Scanner
 
 MAX_DEPTH = 200
@@ -53,6 +53,9 @@ def _structure(delimiters: tuple[str, ...], word: Pattern) -> Scanner:
 def _string(delimiter: str) -> Scanner:
     rules = [Rule("string_end", literal(delimiter))]
     plain = ""
+    if delimiter == "'":  # models leave apostrophes unescaped, so it closes only where a string can end
+        follower = (*AHEAD, *SPACE, Run(r"[,:=)\]}]"))
+        rules = [Rule("string_end", literal(delimiter) + follower), Rule("raw", literal(delimiter))]
     if not delimiter.strip("\"'"):  # a family's own delimiter quotes raw text
         backslash = literal("\\")
         plain = rf'(?:[^\\"{delimiter[0]}\x00-\x1f]+|\\["\\/bfnrt])*'
@@ -192,7 +195,7 @@ _HANDLERS: dict[str, Callable[[JsonReader, str], bool]] = {
 
 
 def as_json(text: str) -> str:
-    """Translate a whole array or object. Raises ValueError if the text is anything else."""
+    """Translate a whole array, object or fraction. Raises ValueError if the text is anything else."""
     pieces: list[str] = []
 
     def done(valid: bool, _: str) -> None:
@@ -203,6 +206,6 @@ def as_json(text: str) -> str:
     machine.reader = JsonReader(pieces.append, done, TRIPLE_QUOTES)
     machine.feed(f"[{text}]")  # inside an array, parentheses are a tuple and not a call's arguments
     [value] = json.loads("".join(pieces))
-    if not isinstance(value, list | dict):
-        raise ValueError("not an array or object")
+    if not isinstance(value, list | dict | float):  # +15550100 and 0x10 are likelier to be text
+        raise ValueError("not an array, an object or a fraction")
     return json.dumps(value, ensure_ascii=False)

@@ -326,6 +326,25 @@ A = '{"a": "x"}'
         ("apertus", f'<|tools_prefix|>[{{"f": {A}}}, {{"g": {{}}}}]<|tools_suffix|>', only(calls=[F, G])),
         ("command-r", f"Action: ```json\n[\n  {OBJECT}\n]\n```", only(calls=[F])),
         ("command-r7b", "<|START_THINKING|>a<|END_THINKING|>b", only("a", "b")),
+        ("harmony", "<|channel|>commentary to=assistant<|channel|>analysis<|message|>a<|end|>", only("a")),
+        ("harmony", "<|channel|>analysis<|message|>a<|end|>" * 2, only("aa")),
+        (
+            "harmony",
+            f"<|channel|>analysis<|message|>a<|channel|>commentary to=functions.f<|message|>{A}<|call|>",
+            only("a", calls=[F], recovery="call_in_thought"),
+        ),
+        ("gemma-4", '<|channel>a<channel|>call:f{a:<|"|>x<|"|>}', only("a", calls=[F])),
+        ("dsml", f'<｜DSML｜tool_calls><｜DSML｜invoke name="f">{A}</｜DSML｜invoke>', only(calls=[F])),
+        ("llama-3", f"So<|python_tag|>{OBJECT}", only(content="So", calls=[F])),
+        ("glm", "<tool_call>f<arg_key>a</arg_key>x</arg_value></tool_call>", only(calls=[F])),
+        ("glm", CALL, only(calls=[F])),
+        (
+            "kimi-k2",
+            f"<|tool_call_section_begin|>{KIMI.format('f', A)}<|tool_call_section_end|>",
+            only(calls=[F]),
+        ),
+        ("gigachat", "Hi<|message_sep|>\n\n", only(content="Hi")),
+        ("lfm2", "<|tool_call_start|>[f(a='it's 'x' \\n')]", only(calls=[("f", {"a": "it's 'x' \n"})])),
     ],
 )
 def test_replies_as_models_really_write_them(name, text, expected):

@@ -16,6 +16,7 @@ DEFINITIONS = {"count": {"type": "integer"}, "loop": {"anyOf": [{"$ref": "#/$def
         ({"type": "integer"}, "1.5", "1.5"),
         ({"type": "integer"}, "007", "007"),
         ({"type": "number"}, "1e3", 1000.0),
+        ({"type": "number"}, ".5", 0.5),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "False", False),
         ({"type": "boolean"}, "1", "1"),
