@@ -4,21 +4,43 @@ It reads a line of JSON, `[seconds, schema, text]`, and answers with a line: the
 With a null text, the schema itself is checked. If the work outlasts its seconds, the process exits.
 """
 
+import contextlib
 import faulthandler
 import json
 import os
 import sys
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
+import regex
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.protocols import Validator
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
+_MAX_BYTES = 256 << 20  # `regex` unrolls counted repeats, so a short pattern can take gigabytes
 
-def _dialect(schema: dict[str, Any]) -> type[Validator]:
+# Schemas are written with JavaScript's patterns in mind, many of which only `regex` takes.
+_FORMATS = FormatChecker(())
+_FORMATS.checks("regex", regex.error)(
+    lambda source: not isinstance(source, str) or bool(regex.compile(source))
+)
+
+
+def _pattern(_: Validator, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not regex.search(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(validator: Validator, step: float, value: Any, _: object) -> Iterator[ValidationError]:
+    """As decimals, since in floating point 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _dialect(schema: dict[str, Any]) -> Any:
     is_named = isinstance(schema.get("$schema"), str)
     return validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
 
@@ -34,7 +56,7 @@ def _references(node: object) -> Iterator[str]:
 
 def _flaw(schema: dict[str, Any]) -> str | None:
     try:
-        _dialect(schema).check_schema(schema)
+        _dialect(schema).check_schema(schema, format_checker=_FORMATS)
     except SchemaError as error:
         return f"is not a valid JSON schema at {error.json_path[:200]}: {error.message[:200]}"
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
@@ -53,11 +75,18 @@ def _misfit(schema: dict[str, Any], text: str) -> str | None:
         value = json.loads(text, parse_constant=int)  # NaN is no JSON, and int() refuses it
     except ValueError:
         return "is not valid JSON"
-    error = next(_dialect(schema)(schema, registry=Registry()).iter_errors(value), None)
+    keywords = {"pattern": _pattern, "multipleOf": _multiple_of}
+    dialect = validators.extend(_dialect(schema), keywords)  # type: ignore[no-untyped-call]
+    schema.pop("$schema", None)  # or a $ref to the root would bring the stock dialect back
+    error = next(dialect(schema, registry=Registry()).iter_errors(value), None)
     return f"does not fit its schema at {error.json_path[:200]}: {error.message[:200]}" if error else None
 
 
 def main() -> None:
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource  # not on Windows
+
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for line in sys.stdin.buffer:
         seconds, schema, text = json.loads(line)

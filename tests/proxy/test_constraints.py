@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 
@@ -412,7 +413,7 @@ def doubling(depth):
     return {"$defs": levels | {str(depth): {}}, "$ref": "#/$defs/0"}
 
 
-@pytest.mark.parametrize("schema", [{"pattern": "^(a+)+$"}, doubling(50)], ids=["pattern", "size"])
+@pytest.mark.parametrize("schema", [{"pattern": "^(a|aa)+$"}, doubling(50)], ids=["pattern", "size"])
 async def test_an_endless_check_is_ended_and_stalls_no_other_reply(start, monkeypatch, schema):
     backend, proxy = await start("plain")
     assert await schemas.flaw(schema) is None
@@ -424,3 +425,49 @@ async def test_an_endless_check_is_ended_and_stalls_no_other_reply(start, monkey
     assert (await proxy.chat()).finish == "stop"
     assert is_broken(await slow) and "could not be checked" in result.error["message"]
     assert await schemas.misfit(SCHEMA, OSLO) is None
+
+
+@pytest.mark.parametrize(
+    ("part", "fitting", "other"),
+    [
+        ({"multipleOf": 0.01}, 19.99, 19.999),
+        ({"pattern": r"^(?<word>\p{L}+)$"}, "größe", "a1"),
+        ({"pattern": r"^[\w-\.]+$"}, "a-b.c", "a b"),
+    ],
+    ids=range(3),
+)
+async def test_keywords_mean_what_they_do_to_a_schemas_author(start, part, fitting, other):
+    backend, proxy = await start("plain")
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {"a": part, "b": {"$ref": "#"}},
+    }
+    for value, fits in ((fitting, True), (other, False)):
+        backend.say(json.dumps({"b": {"a": value}}))
+        assert ((await proxy.chat(**answer_in(schema))).finish == "stop") == fits
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"pattern": r"^\d+\.(?:a|b)*?$"}, {"pattern": r"^[0-9]+[\x2e](a|b)*$"}),
+        ({"pattern": "^[^-a].$"}, {"pattern": r"^[^\x22\x5c\x00-\x1f\x2da][^\x22\x5c\x00-\x1f]$"}),
+        ({"pattern": "a+", "minLength": 1, "maxLength": 5000}, {"minLength": 1}),
+        ({"pattern": "^(?=a)a$"}, {}),
+        ({"pattern": "^a{1,5000}$"}, {}),
+        ({"items": True, "const": {"maxLength": 5000}}, {"items": {}, "const": {"maxLength": 5000}}),
+    ],
+    ids=range(6),
+)
+async def test_llamacpp_gets_only_what_its_grammars_can_say(start, given, sent):
+    backend, proxy = await start("plain")
+    backend.say("{}")
+    await proxy.chat(**answer_in({"properties": {"pattern": given}}))
+    assert backend.asks[0].schema == {"properties": {"pattern": sent}}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+async def test_a_pattern_that_would_fill_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(schemas, "MAX_SECONDS", 60)
+    assert "MemoryError" in await schemas.flaw({"pattern": "((a{300}){300}){100}"})
+    assert await schemas.flaw({"pattern": "a{300}"}) is None

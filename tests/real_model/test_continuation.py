@@ -65,3 +65,22 @@ async def test_a_reply_outlives_its_replica(llama, second_llama, start_proxy, fi
     unbroken = await proxy.chat(**fields)
     assert result == unbroken and result.finish
     assert result.usage["prompt_tokens"] == unbroken.usage["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "string", "pattern": r"^\d{5}$"},
+        {"type": "string", "pattern": r"^[\w-\.]{2}\/[^@\s]{2}$"},
+        {"type": "string", "pattern": "[^#]"},
+        {"type": "string", "maxLength": 5000},
+        {"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}, "maxItems": 0}]},
+    ],
+    ids=range(5),
+)
+async def test_schemas_that_the_backend_cannot_take_as_they_are_still_constrain(llama, start_proxy, part):
+    proxy = await start_proxy(llama.url)
+    schema = {"type": "object", "properties": {"zip": part, "never": False}, "required": ["zip"]}
+    messages = [{"role": "user", "content": "Where is the White House? Be brief."}]
+    result = await proxy.chat(messages=messages, temperature=0, max_tokens=100, **answer_in(schema))
+    assert (result.error, result.finish, list(json.loads(result.content))) == (None, "stop", ["zip"])

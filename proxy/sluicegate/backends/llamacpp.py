@@ -9,6 +9,7 @@ from ..prompt.shield import SEAM, suspects_in
 from ..prompt.tokenizer_files import TokenizerFiles
 from .base import Backend, Completion, Identity, Markers, frame_failure, grammar_of
 from .handover import HandoverStream
+from .llamacpp_schema import fitted
 from .stream import Stream
 
 # The last frame would otherwise repeat the whole prompt.
@@ -115,7 +116,7 @@ class LlamaCpp(Backend):
         if limit:
             body["n_predict"] = limit
         if completion.schema is not None:
-            body["json_schema"] = completion.schema
+            body["json_schema"] = fitted(completion.schema)
         elif completion.choices:
             body["grammar"] = grammar_of(completion.choices)
         return body
