@@ -1,6 +1,10 @@
 """Settings, from flags, then `SLUICEGATE_*` variables, then a TOML file."""
 
+import difflib
 import ipaddress
+import json
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -31,12 +35,19 @@ from sluicegate_handlers.family import describe, read_toml
 from .errors import SetupError
 
 MIB = 1 << 20
+_PREFIX = "SLUICEGATE_"
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 BackendKind = Literal["llamacpp", "tgi", "vllm", "sglang", "openai"]
 ThinkingEffort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _split(value: object) -> object:
-    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+    """A variable holds a list as JSON, or with commas. A blank one stays, to be refused."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("["):
+        return json.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()] or [value]
 
 
 Item = TypeVar("Item")
@@ -102,10 +113,15 @@ class ModelSettings(_Table):
     )
     hold_max_bytes: PositiveInt | None = Field(None, description="release a hold as the answer at this size")
 
+    @property
+    def default_thinking(self) -> bool | None:
+        switches = (self.thinking, *map(self.chat_template_kwargs.get, THINKING_SWITCHES))
+        return next((switch for switch in switches if isinstance(switch, bool)), None)
+
 
 class Settings(BaseSettings, ModelSettings):
     model_config = {
-        "env_prefix": "SLUICEGATE_",
+        "env_prefix": _PREFIX,
         "env_ignore_empty": True,
         "extra": "forbid",
         "defer_build": True,
@@ -174,22 +190,37 @@ class Settings(BaseSettings, ModelSettings):
         **__: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         file = init_settings().get("config") or env_settings().get("config")
-        return (
-            init_settings,
-            env_settings,
-            InitSettingsSource(settings_cls, read_toml(Path(file)) if file else {}),
-        )
+        table = read_toml(Path(file)) if file else {}
+        if isinstance(key := table.get("api_key"), str):  # the file has lists, so a comma is part of the key
+            table["api_key"] = [key]
+        return init_settings, env_settings, InitSettingsSource(settings_cls, table)
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
+        variables = cls._variables()
         try:
             return cls(**flags)
         except ValidationError as error:
-            file = flags.get("config") or _ConfigFile().config
-            in_file = file and error.errors()[0]["loc"][0] in read_toml(Path(file)).keys() - flags.keys()
+            given = variables | flags
+            file = given.get("config")
+            in_file = file and error.errors()[0]["loc"][0] in read_toml(Path(file)).keys() - given.keys()
             raise SetupError(f"{file if in_file else 'bad setting'}: {describe(error)}") from None
         except SettingsError as error:
             raise SetupError(f"bad setting: {error}; it should be JSON") from None
+
+    @classmethod
+    def _variables(cls) -> dict[str, str]:
+        """Refuses a near miss. Other names are let by, since Kubernetes makes some for a Service."""
+        variables = {}
+        for variable, value in os.environ.items():
+            before, _, name = variable.lower().partition(_PREFIX.lower())
+            if before or not value:
+                continue
+            if name in cls.model_fields:
+                variables[name] = value
+            elif meant := difflib.get_close_matches(name, cls.model_fields, 1, 0.85):
+                raise SetupError(f"{variable} is no setting; did you mean {_PREFIX}{meant[0].upper()}?")
+        return variables
 
     def for_model(self, name: str) -> ModelSettings:
         own = self.models.get(name)
@@ -211,10 +242,10 @@ class Settings(BaseSettings, ModelSettings):
 
     def client_keys(self) -> list[str]:
         keys = [key.get_secret_value() for key in self.api_key]
+        if not all(map(str.strip, keys)):
+            raise SetupError("bad setting: api_key is blank")
         if self.api_key_file:
-            keys += read_text(self.api_key_file).split()
-            if not keys:
-                raise SetupError(f"{self.api_key_file}: holds no key")
+            keys += _keys_in(self.api_key_file)
         lends_key = any(self.backend_key(backend) for backend in self.backend)
         if lends_key and not (keys or self.allow_anonymous or _is_loopback(self.host)):
             raise SetupError(
@@ -224,10 +255,17 @@ class Settings(BaseSettings, ModelSettings):
         return keys
 
 
-class _ConfigFile(BaseSettings):
-    model_config = {"env_prefix": "SLUICEGATE_", "env_ignore_empty": True, "defer_build": True}
-
-    config: Path | None = None
+def _keys_in(file: Path) -> list[str]:
+    """One on each line. A comment begins with `#`, at the start of a line or after a space."""
+    lines = (re.sub(r"(^|\s)#.*", "", line).split() for line in read_text(file).splitlines())
+    keys = []
+    for number, words in enumerate(lines, 1):
+        if len(words) > 1:
+            raise SetupError(f"{file}: line {number} should hold one key, with no spaces")
+        keys += words
+    if not keys:
+        raise SetupError(f"{file}: holds no key")
+    return keys
 
 
 def _is_loopback(host: str) -> bool:

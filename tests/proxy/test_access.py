@@ -36,9 +36,20 @@ async def test_clients_need_a_key_from_the_environment_or_a_file(start, monkeypa
         assert (await proxy.http.get(proxy.url + path)).status == 200
 
 
-async def test_an_empty_key_lets_nobody_in(start):
-    _, proxy = await start(api_key=[""])
-    assert (await proxy.chat()).status == 401
+@pytest.mark.parametrize("blank", [[""], " "])
+def test_a_blank_key_does_not_open_the_proxy(blank):
+    with pytest.raises(SetupError, match="api_key"):
+        Service(Settings.load(backend="http://127.0.0.1:1", api_key=blank))
+
+
+def test_only_whole_keys_count(tmp_path):
+    keys, config = tmp_path / "keys", tmp_path / "c.toml"
+    keys.write_text("# team keys\n\nk#1\n  k2  # the second\n")
+    config.write_text('api_key = "a,b"')
+    assert Settings.load(config=config, api_key_file=keys).client_keys() == ["a,b", "k#1", "k2"]
+    keys.write_text("k1\nsecond k2\n")
+    with pytest.raises(SetupError, match="line 2 should hold one key"):
+        Settings.load(api_key_file=keys).client_keys()
 
 
 def test_a_backends_key_is_not_lent_to_the_network_by_accident():

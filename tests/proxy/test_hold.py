@@ -196,8 +196,9 @@ async def test_the_wait_for_a_stop_string_is_measured(start, last, content, outc
     assert await proxy.metric("holds_in_progress") == 0
 
 
-async def test_the_operators_default_applies_unless_the_request_has_a_switch(start):
-    backend, proxy = await start("always_thinks", thinking=False)
+@pytest.mark.parametrize("default", [{"thinking": False}, THINKING_OFF])
+async def test_the_operators_default_applies_unless_the_request_has_a_switch(start, default):
+    backend, proxy = await start("always_thinks", **default)
     await proxy.chat()
     await proxy.chat(chat_template_kwargs={"enable_thinking": True})
     assert [ask.prompt.endswith("<think>\n") for ask in backend.asks] == [False, True]

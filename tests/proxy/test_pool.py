@@ -226,3 +226,10 @@ async def test_a_name_with_one_address_of_each_kind_is_one_replica(start_backend
     addresses[:] = ["::1", "127.0.0.1"]
     proxy = await start_proxy(f"http://pods.test:{backend.port}")
     assert ((await proxy.chat()).content, len(proxy.service.pool.replicas)) == ("ok", 1)
+
+
+async def test_settings_that_fit_no_single_model_do_not_pass_unseen(start_backend, start_proxy, caplog):
+    backends = [await start_backend(model=name) for name in ("first", "second")]
+    proxy = await start_proxy(*backends, aliases=["default"], models={"frist": {}})
+    assert (await proxy.chat(model="default")).status == 404
+    assert "no [models.NAME] table" in caplog.text

@@ -46,6 +46,10 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert Settings.load().port == 9002
     assert Settings.load(port="9003").port == 9003
     assert [one.url for one in Settings.load().backend] == ["http://c.test", "http://d.test"]
+    monkeypatch.setenv("SLUICEGATE_BACKEND", '[{"url": "http://e.test", "kind": "tgi"}]')
+    for made_by_kubernetes in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_8000_TCP"):
+        monkeypatch.setenv(f"SLUICEGATE_{made_by_kubernetes}", "1")
+    assert [(one.url, one.kind) for one in Settings.load().backend] == [("http://e.test", "tgi")]
 
 
 BACKEND = ["--backend", "http://127.0.0.1:9"]
@@ -63,6 +67,8 @@ BACKEND = ["--backend", "http://127.0.0.1:9"]
         ([*BACKEND, "--config", "missing.toml"], {}, None, "missing.toml"),
         (BACKEND, {"SLUICEGATE_IDLE_TIMEOUT": "-1"}, None, "idle_timeout: "),
         (BACKEND, {"SLUICEGATE_EFFORT_BUDGETS": "low=1"}, None, "effort_budgets"),
+        (BACKEND, {"SLUICEGATE_API_KEYS": "secret"}, None, "did you mean SLUICEGATE_API_KEY?"),
+        (BACKEND, {"SLUICEGATE_PORT": "x"}, "port = 1", "bad setting: port: "),
         (BACKEND, {}, "prot = 1", "c.toml: prot: unknown key"),
         (BACKEND, {}, "[models.a]\nthinking = 'perhaps'", "c.toml: models.a.thinking: "),
         (BACKEND, {}, "port = ", "c.toml: Invalid value"),

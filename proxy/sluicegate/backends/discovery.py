@@ -62,6 +62,9 @@ class Discovery:
             model = await asyncio.to_thread(Model, identity.model, files, settings, self.families)
         except FamilyError as error:
             raise SetupError(str(error)) from None
+        if (tables := self._settings.models) and model.name not in tables:
+            facts = {"model": model.name, "tables": list(tables)}
+            log.warning("no [models.NAME] table has this model's name", extra={"fields": facts})
         if not model.format.reads_calls:
             log.warning(
                 "no known call format fits the chat template, so requests with tools are refused",

@@ -91,9 +91,10 @@ class Pool:
 
     def models(self) -> dict[str, Model]:
         """The models that have been discovered, under their names and aliases."""
-        models = [replica.model for replica in self.replicas if replica.model_name]
-        aliases = {alias: model for model in models for alias in model.settings.aliases}
-        return aliases | {model.name: model for model in models}
+        models = {replica.model_name: replica.model for replica in self.replicas if replica.model_name}
+        claims = [(alias, model) for model in models.values() for alias in set(model.settings.aliases)]
+        aliases = [alias for alias, _ in claims]
+        return {alias: model for alias, model in claims if aliases.count(alias) == 1} | models
 
     def route(self, name: str | None, messages: Sequence[Json] = ()) -> list[Replica]:
         """The ready replicas of the named model, in the order in which this conversation should try them."""

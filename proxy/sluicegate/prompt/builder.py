@@ -9,7 +9,7 @@ from sluicegate_handlers.family import tags_of
 
 from ..chat import Chat, Json
 from ..errors import ApiError, invalid
-from ..settings import ModelSettings
+from ..settings import THINKING_SWITCHES, ModelSettings
 from .history import History
 from .sample import Sample
 from .shield import SEAM, UNFINISHED, shielded
@@ -90,7 +90,7 @@ class PromptBuilder:
             return chat.thinking
         if chat.effort or (prefill and (prefill.get("reasoning_content") or self._start_tag(prefill))):
             return True
-        return self._settings.thinking
+        return self._settings.default_thinking
 
     def _variables(self, chat: Chat, thinking: bool | None, control: frozenset[str]) -> Json:
         variables: Json = dict(self._thought.on) if thinking and self._thought else {}
@@ -99,7 +99,7 @@ class PromptBuilder:
             variables["reasoning_effort"] = chat.effort
         variables |= shielded(chat.variables, control)
         if thinking is not None:
-            variables |= {"enable_thinking": thinking, "thinking": thinking}
+            variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
         return variables
 
     def _switch_off(self, variables: Json) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from sluicegate_handlers import detect
 
 from ..chat import Json, past_call
+from ..settings import THINKING_SWITCHES
 from .history import History
 from .template import ChatTemplate, TemplateFailure
 
@@ -15,7 +16,7 @@ _QUESTION: Json = {"role": "user", "content": "Sample question"}
 _RESULT = "Sample result"
 _TOOL = {"name": detect.TOOL, "description": "Does a sample.", "parameters": detect.PARAMETERS}
 _TOOLS = [{"type": "function", "function": _TOOL}]
-_THINKING = {"enable_thinking": True, "thinking": True}
+_THINKING = dict.fromkeys(THINKING_SWITCHES, True)
 _FIRST_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[\w~\[)")
 # An answer may hold any XML tag, so one passes for the end of a turn only if its name says so.
 _XML_TAG = re.compile(r"</?[A-Za-z][\w:.-]*/?>|<[!?].*>")

@@ -37,6 +37,8 @@ def read_json(file: Path | None) -> Json:
 
 def load(source: str) -> TokenizerFiles:
     folder = Path(source).expanduser()
+    if source.startswith((".", "/", "~")) and not folder.is_dir():
+        raise SetupError(f"{source} is no folder")
     find = _in_folder(folder) if folder.is_dir() else _on_hub(source)
     config_file = find("tokenizer_config.json")
     if not config_file:
