@@ -4,7 +4,7 @@ import asyncio
 import hmac
 from collections.abc import Mapping
 
-from .errors import ApiError, shutting_down
+from .errors import ApiError, invalid, shutting_down
 from .record import Record
 from .settings import Settings
 
@@ -38,6 +38,8 @@ class Admission:
     def claim_streams(self, record: Record, streams: int) -> None:
         """`streams` is the request's whole share."""
         total, limit = self._streams - record.streams + streams, self._settings.max_streams
+        if streams > limit:
+            raise invalid("n", f"the limit is {limit} replies in flight")
         if total > limit:
             raise ApiError(f"the limit is {limit} replies in flight", status=429, code="too_many_streams")
         self._streams, record.streams = total, streams

@@ -47,7 +47,7 @@ class _Delivery(ABC):
 
     def __init__(self, job: Job, reply: Reply, contract: Contract | None) -> None:
         self._job, self._reply, self._contract = job, reply, contract
-        self._headers = {"X-Request-Id": job.record.id, **reply.headers}
+        self._headers = {**job.record.reply_headers, **reply.headers}
 
     @abstractmethod
     def start(self, usage: Usage) -> None: ...

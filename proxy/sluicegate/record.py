@@ -25,6 +25,7 @@ class Record:
             name: value for name in _FORWARDED if (value := headers.get(name)) and _PRINTABLE.fullmatch(value)
         }
         self.id = self.headers.setdefault("X-Request-Id", secrets.token_hex(12))
+        self.reply_headers = {"X-Request-Id": self.id, "Request-Id": self.id}  # OpenAI's name, Anthropic's
         self.streams = self.body_bytes = 0  # its share of what is in flight
         self.model = self.backend = ""
         self.finish_reason = "relayed"

@@ -4,7 +4,8 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from datetime import UTC, datetime
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -38,7 +39,7 @@ class Service:
         self.metrics = Metrics()
         self.pool = Pool(settings, self.metrics)
         self.admission = Admission(settings)
-        self._started = int(time.time())
+        self._started = datetime.now(UTC).replace(microsecond=0)
         self._model_metrics = functools.cache(functools.partial(ModelMetrics, self.metrics))
         self.metrics.requests_in_flight.set_function(lambda: len(self.admission.active))
 
@@ -48,9 +49,8 @@ class Service:
             app.router.add_post(
                 path, self._handler(protocol.api, protocol, functools.partial(self._chat, protocol))
             )
-        for path in self.settings.passthrough:
-            if path not in PROTOCOLS:
-                app.router.add_post(path, self._handler("passthrough", ChatCompletions, self._relay))
+        for path in set(self.settings.passthrough) - PROTOCOLS.keys():
+            app.router.add_post(path, self._handler("passthrough", ChatCompletions, self._relay))
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_get("/health", self._health)
@@ -78,7 +78,7 @@ class Service:
                 return web.Response(status=499)  # nobody is there to see it
             except Exception as error:
                 record.error = reportable(error)
-                response = _error_response(protocol, record.error, record.id)
+                response = _error_response(protocol, record.error, record.reply_headers)
                 record.status = response.status
             else:
                 record.status = response.status
@@ -113,7 +113,8 @@ class Service:
         model = replicas[0].model
         reply.model = model.name
         if isinstance(reply, TokenCounter):
-            return json_response(reply.counted(await replicas[0].backend.count(prompt.text)))
+            counted = reply.counted(await replicas[0].backend.count(prompt.text))
+            return json_response(counted, headers=record.reply_headers)
         contract = await Contract.of(chat)
         metrics = self._model_metrics(model.name, model.format.family.name)
         job = Job(chat, model, prompt, replicas, self.pool, self.settings, metrics, record)
@@ -126,7 +127,10 @@ class Service:
 
     async def _models(self, request: web.Request) -> web.Response:
         def entry(name: str) -> Json:
-            return {"id": name, "object": "model", "created": self._started, "owned_by": "sluicegate"}
+            """With the fields of both OpenAI's and Anthropic's listing."""
+            created = {"created": int(self._started.timestamp()), "created_at": self._started}
+            kind = {"object": "model", "type": "model", "lifecycle": "active"}
+            return {"id": name, "display_name": name, "owned_by": "sluicegate", **kind, **created}
 
         try:
             self.admission.authorize(request.headers)
@@ -135,7 +139,8 @@ class Service:
                 return json_response(entry(name))
         except ApiError as error:
             return _error_response(ChatCompletions, error)
-        return json_response({"object": "list", "data": [entry(name) for name in sorted(self.pool.models())]})
+        entries = [entry(name) for name in sorted(self.pool.models())]
+        return json_response({"object": "list", "data": entries, "has_more": False})
 
     async def _health(self, _: web.Request) -> web.Response:
         is_ready = any(replica.ready for replica in self.pool.replicas)
@@ -158,17 +163,15 @@ class Service:
         )
 
     async def _unknown(self, request: web.Request) -> web.Response:
+        error = ApiError("there is no such route", status=404, code="not_found")
         if request.path in PROTOCOLS or request.path in self.settings.passthrough:
-            return _error_response(
-                ChatCompletions, ApiError("this route takes POST", status=405, code="method_not_allowed")
-            )
-        return _error_response(
-            ChatCompletions, ApiError("there is no such route", status=404, code="not_found")
-        )
+            error = ApiError("this route takes POST", status=405, code="method_not_allowed")
+        nearest = (protocol for path, protocol in PROTOCOLS.items() if request.path.startswith(path))
+        return _error_response(next(nearest, ChatCompletions), error)
 
 
-def _error_response(protocol: type[Reply], error: ApiError, request_id: str | None = None) -> web.Response:
-    headers = {"X-Request-Id": request_id} if request_id else {}
+def _error_response(protocol: type[Reply], error: ApiError, ids: Mapping[str, str] = {}) -> web.Response:
+    headers = dict(ids)
     if error.status in (429, 503):
         headers["Retry-After"] = "1"
     elif error.status == 401:

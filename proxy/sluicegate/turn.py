@@ -49,7 +49,7 @@ class Turn:
         self.replica = job.replicas[0]
         self._job, self._on_token, self._on_start, self._flush = job, on_token, on_start, flush
         self._sampling = sampling = job.chat.sampling
-        if sampling.get("seed") is not None:  # one seed would make every choice the same
+        if sampling.get("seed", -1) != -1:  # one seed would make every choice the same; -1 asks for any
             self._sampling = sampling | {"seed": sampling["seed"] + index}
         self._failed: list[Replica] = []
         self._stream: Stream | None = None

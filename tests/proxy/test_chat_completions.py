@@ -260,3 +260,33 @@ async def test_the_sdk_lists_the_model(start):
     _, proxy = await start()
     async with proxy.openai() as client:
         assert [model.id async for model in client.models.list()] == ["test-model"]
+
+
+async def test_nothing_in_a_message_is_dropped_or_misread(start):
+    backend, proxy = await start()
+
+    async def prompt(**said):
+        result = await proxy.chat(
+            messages=[*QUESTION, {"role": "assistant", **said}], add_generation_prompt=False
+        )
+        return result.error["param"] if result.error else backend.asks[-1].prompt
+
+    assert await prompt(refusal="No") == await prompt(content="No")
+    assert await prompt(content="A", images=["AAAA"]) == "messages.1.images"
+    assert await prompt(content="\ud83d 😀 \\ud83d \ude00") == await prompt(
+        content="\ufffd 😀 \\ud83d \ufffd"
+    )
+    expected, answer = await prompt(content="A", reasoning_content="Plan"), {"type": "text", "text": "A"}
+    assert "Plan" in expected
+    for thought in (
+        {"type": "reasoning", "text": "Plan"},
+        {"type": "thinking", "thinking": "Plan"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Plan"}]},
+    ):
+        assert await prompt(content=[thought, answer]) == expected
+
+
+async def test_a_seed_that_asks_for_any_does_so_for_every_choice(start):
+    backend, proxy = await start(kind="vllm")
+    await proxy.chat(seed=-1, n=2)
+    assert [ask.body["seed"] for ask in backend.asks] == [-1, -1]

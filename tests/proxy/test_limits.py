@@ -128,6 +128,7 @@ async def test_a_frame_may_be_far_longer_than_a_read(start):
 
 async def test_streams_past_the_limit_are_told_to_retry(start):
     backend, proxy = await start(max_streams=3)
+    assert (await proxy.chat(n=4)).status == 400  # no retry could succeed
     backend.say(STALL)
     waiting = [asyncio.create_task(proxy.chat(n=2))]
     await eventually(lambda: backend.open_streams == 2)

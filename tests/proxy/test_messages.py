@@ -298,3 +298,23 @@ async def test_what_cannot_be_honoured_is_refused_by_name(start):
         assert (status, body["type"], body["error"]["type"]) == (400, "error", "invalid_request_error"), name
         assert body["error"]["message"].startswith(f"{name}: ")
     assert not backend.asks
+
+
+async def test_a_history_that_cannot_be_continued_can_be_counted(connect):
+    _, client = await connect()
+    called = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    for messages in (
+        [*QUESTION, {"role": "assistant", "content": [called]}],
+        [{"role": "assistant", "content": "Hi"}],
+    ):
+        counted = await client.messages.count_tokens(model="any", messages=messages)
+        assert counted.input_tokens > 0 and counted._request_id
+
+
+async def test_the_sdk_reads_the_models_and_a_missing_route(start, cleanup):
+    _, proxy = await start()
+    client = await cleanup.enter_async_context(anthropic_client(proxy))
+    assert [(one.type, one.display_name) async for one in client.models.list()] == [("model", "test-model")]
+    with pytest.raises(anthropic.NotFoundError) as refused:
+        await client.messages.batches.list()
+    assert refused.value.body["error"]["type"] == "not_found_error"

@@ -112,3 +112,13 @@ async def test_a_raw_client_that_leaves_frees_its_backend(start, cleanup, before
     writer.close()
     await settled(proxy, backend)
     assert await proxy.metric("requests_total", api="passthrough", outcome="cancelled") == 1
+
+
+async def test_a_replica_that_fails_is_passed_over(start_backend, start_proxy):
+    backends = [await start_backend("vllm") for _ in range(2)]
+    proxy = await start_proxy(*backends, passthrough=["/v1/completions"] * 2)
+    replies = [web.Response(status=500), ["ok"]]
+    for backend in backends:
+        backend.script = lambda ask: replies.pop(0)
+    assert (await proxy.http.post(proxy.url + "/v1/completions", json={"prompt": "Go"})).status == 200
+    assert await proxy.metric("backend_failures_total", reason="backend_error") == 1

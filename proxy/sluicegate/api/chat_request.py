@@ -27,6 +27,7 @@ class _Part(Echo):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | Listed[_Part] | None" = None
 
 
 class _PastFunction(Echo):
@@ -47,7 +48,9 @@ class _Message(Echo):
     reasoning: str | None = None
     tool_calls: Listed[_PastCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
     audio: Any = None
+    images: Any = None
     function_call: Any = None
 
 
@@ -99,14 +102,14 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "store": (False,),
     "verbosity": ("medium",),
     "audio": (),
-    "prediction": (),
     "web_search_options": (),
     "functions": ([],),
     "function_call": (),
 }
 # Hints, which change nothing in a reply.
 _HINTS = frozenset(
-    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+    {"user", "metadata", "service_tier", "safety_identifier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 
 
@@ -181,21 +184,16 @@ class ChatRequest(Request):
 
 
 def _message(position: int, message: _Message) -> Json:
-    content = message.content or ""
+    for name in ("audio", "images", "function_call"):
+        if getattr(message, name):
+            raise refusal(f"messages.{position}.{name}", "this field is not supported")
+    content, thought = message.content or message.refusal or "", ""
     if not isinstance(content, str):
-        for number, part in enumerate(content):
-            if part.text is None and part.refusal is None:
-                raise not_text(f"messages.{position}.content.{number}", part.type)
-        content = "\n".join(part.text or part.refusal or "" for part in content)
-    if message.audio or message.function_call:
-        raise refusal(
-            f"messages.{position}.{'audio' if message.audio else 'function_call'}",
-            "this field is not supported",
-        )
+        content, thought = _texts(content, f"messages.{position}.content", message.role == "assistant")
     neutral: Json = {"role": message.role, "content": content}
     if message.name:
         neutral["name"] = message.name
-    if reasoning := message.reasoning_content or message.reasoning:
+    if reasoning := message.reasoning_content or message.reasoning or thought:
         neutral["reasoning_content"] = reasoning
     if message.tool_call_id:
         neutral["tool_call_id"] = message.tool_call_id
@@ -207,6 +205,20 @@ def _message(position: int, message: _Message) -> Json:
             for number, call in enumerate(message.tool_calls)
         ]
     return neutral
+
+
+def _texts(parts: list[_Part], param: str, may_think: bool) -> tuple[str, str]:
+    """The text of a message's parts, and that of the thoughts which some clients put among them."""
+    texts, thoughts = [], []
+    for number, part in enumerate(parts):
+        if may_think and part.type in ("thinking", "reasoning"):
+            thought = part.thinking or part.text or ""
+            thoughts.append(thought if isinstance(thought, str) else _texts(thought, param, False)[0])
+        elif part.text is None and part.refusal is None:
+            raise not_text(f"{param}.{number}", part.type)
+        else:
+            texts.append(part.text or part.refusal or "")
+    return "\n".join(texts), "\n".join(thoughts)
 
 
 def _tool(position: int, tool: Json) -> Json:

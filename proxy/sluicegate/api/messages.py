@@ -119,6 +119,12 @@ class CountTokens(Messages, TokenCounter):
     api = "count_tokens"
     _request = CountRequest
 
+    def __init__(self, body: bytes, settings: Settings) -> None:
+        super().__init__(body, settings)
+        chat = self.chat
+        if chat.prefill and (len(chat.messages) == 1 or chat.messages[-1].get("tool_calls")):
+            chat.prefill = False  # it could not be continued, but it can be counted
+
     def counted(self, prompt_tokens: int) -> Json:
         return {"input_tokens": prompt_tokens}
 

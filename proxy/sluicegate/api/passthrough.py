@@ -16,7 +16,7 @@ from ..record import Record
 from ..settings import Settings
 from ..wire import Wire, reset
 
-_ANOTHER_MAY_DO_BETTER = (401, 403, 429, 502, 503, 504)
+_ANOTHER_MAY_DO_BETTER = (401, 403, 429, 500, 502, 503, 504)
 
 
 class _Relay(Exchange):
@@ -37,7 +37,7 @@ class _Relay(Exchange):
     def begin(self) -> None:
         if not self._wire.response:
             kind = self.headers.get(b"content-type", b"application/json").decode("ascii", "replace")
-            headers = {"Content-Type": kind, "X-Request-Id": self._record.id, "X-Accel-Buffering": "no"}
+            headers = {"Content-Type": kind, "X-Accel-Buffering": "no", **self._record.reply_headers}
             self._wire.open(web.StreamResponse(status=self.status, headers=headers))
             self.expect_within(self._settings.idle_timeout)
 

@@ -1,5 +1,6 @@
 """What a client protocol provides. Parsing, holding and continuing are not among it."""
 
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ from sluicegate_handlers.events import Event, Kind
 
 from ..chat import SAMPLING_FIELDS, Chat, Ending, Json, Usage
 from ..errors import ApiError, invalid, refusal
-from ..settings import Settings, ThinkingEffort
+from ..settings import THINKING_SWITCHES, Settings, ThinkingEffort
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
@@ -120,7 +121,7 @@ class Request(_Sampling, extra="allow"):
         return {name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
 
     def thinking_switch(self) -> bool | None:
-        for name in ("enable_thinking", "thinking"):
+        for name in THINKING_SWITCHES:
             if isinstance(switch := (self.chat_template_kwargs or {}).get(name), bool):
                 return switch
             if switch is not None:
@@ -132,11 +133,21 @@ Shape = TypeVar("Shape", bound=BaseModel)
 Value = TypeVar("Value")
 
 
+# JavaScript sends half of a surrogate pair when it has cut a text inside an emoji.
+_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))")
+
+
+def _whole_character(escape: re.Match[bytes]) -> bytes:
+    return rb"\ufffd" if escape[1] else escape[0]
+
+
 def read_request(kind: type[Shape], body: bytes) -> Shape:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
         mistakes = error.errors(include_input=False)
+        if mistakes[0]["type"] == "json_invalid" and (mended := _ESCAPES.sub(_whole_character, body)) != body:
+            return read_request(kind, mended)
         # Of a union's branches, the one that got furthest says what is wrong.
         mistake = max(
             (one for one in mistakes if one["loc"][:1] == mistakes[0]["loc"][:1]),
