@@ -7,7 +7,7 @@ from collections.abc import Callable
 import orjson
 from aiohttp import web
 
-from sluicegate_handlers.events import Event, Kind
+from sluicegate_handlers.events import Event
 
 from .api.protocol import Reply
 from .backends.http import Exchange
@@ -136,12 +136,7 @@ class Streamed(_Delivery):
             self._wire.add(self._reply.begin(usage))
 
     def writer(self, choice: int) -> Write:
-        encode, add = self._reply.encoder(choice), self._wire.add
-
-        def write(kind: Kind, text: str) -> None:
-            add(encode(kind, text))
-
-        return write
+        return self._reply.writer(choice, self._wire.add)
 
     def _end_choice(self, choice: int, ending: Ending) -> None:
         self._wire.add(self._reply.end_choice(choice, ending))

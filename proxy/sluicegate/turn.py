@@ -149,9 +149,7 @@ class Turn:
                 self._on_start(Usage(stream.prompt_tokens or 0, stream.cached_tokens))
             self._on_token(text, ids, count)
 
-        self._stream = stream = replica.backend.stream_type(
-            until_new_text, self._flush, job.pool.batcher, job.settings
-        )
+        self._stream = stream = replica.backend.stream_type(until_new_text, self._flush, job.settings)
         try:
             await self._send(completion, stream)
         except Redirect as redirect:

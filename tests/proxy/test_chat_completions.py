@@ -290,3 +290,14 @@ async def test_a_seed_that_asks_for_any_does_so_for_every_choice(start):
     backend, proxy = await start(kind="vllm")
     await proxy.chat(seed=-1, n=2)
     assert [ask.body["seed"] for ask in backend.asks] == [-1, -1]
+
+
+async def test_concurrent_streams_each_get_their_own_text_on_reused_connections(start):
+    backend, proxy = await start()
+    backend.script = lambda ask: [f" {ask.body['seed']}", 0.001] * 20
+
+    async def client(seed):
+        return [await proxy.chat(seed=seed) for _ in range(3)]
+
+    results = await asyncio.gather(*map(client, range(16)))
+    assert results == [[Result("", f" {seed}" * 20, [], "stop")] * 3 for seed in range(16)]

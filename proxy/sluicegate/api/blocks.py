@@ -10,7 +10,8 @@ from orjson import dumps
 from sluicegate_handlers.events import ARGUMENTS, CALL, CALL_END, Event, Kind
 
 from ..chat import Ending, Json, Usage
-from .protocol import Encode, Reply
+from ..output import Write
+from .protocol import Reply, Send
 
 Delta = Callable[[str], bytes]
 
@@ -48,32 +49,32 @@ class BlockReply(Reply):
 
     def whole(self, choices: Sequence[tuple[Sequence[Event], Ending]], usage: Usage) -> Json:
         ((events, ending),) = choices
-        encode = self.encoder(0)
+        write = self.writer(0, lambda _: None)
         for kind, text in events:
-            encode(kind, text)
+            write(kind, text)
         self.end_choice(0, ending)
         return self._result(usage)
 
-    def encoder(self, choice: int) -> Encode:
+    def writer(self, choice: int, send: Send) -> Write:
         count = 0
 
-        def encode(kind: Kind, text: str) -> bytes:
+        def write(kind: Kind, text: str) -> None:
             nonlocal count
             block = self._open
             if block is not None and kind == block.kind:
                 block.pieces.append(text)
-                return self._delta(text)
-            if kind == CALL_END:
-                return self._close(complete=True)
-            if not text:
-                return b""
-            frames = self._close(complete=block is not None and block.kind != ARGUMENTS)
-            self._open = Block(count, ARGUMENTS, text) if kind == CALL else Block(count, kind)
-            count += 1
-            frames += self._begin_block(self._open)
-            return frames if kind == CALL else frames + encode(kind, text)
+                send(self._delta(text))
+            elif kind == CALL_END:
+                send(self._close(complete=True))
+            elif text:
+                send(self._close(complete=block is not None and block.kind != ARGUMENTS))
+                self._open = Block(count, ARGUMENTS, text) if kind == CALL else Block(count, kind)
+                count += 1
+                send(self._begin_block(self._open))
+                if kind != CALL:
+                    write(kind, text)
 
-        return encode
+        return write
 
     def end_choice(self, choice: int, ending: Ending) -> bytes:
         self._ending = ending

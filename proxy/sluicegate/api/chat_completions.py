@@ -9,9 +9,10 @@ from sluicegate_handlers.events import ARGUMENTS, CALL, CONTENT, REASONING, Even
 
 from ..chat import Ending, Json, Usage
 from ..errors import ApiError
+from ..output import Write
 from ..settings import Settings
 from .chat_request import ChatRequest
-from .protocol import Encode, Reply, new_id, read_request
+from .protocol import Reply, Send, new_id, read_request
 
 _SLOT = "\0"  # stands for an event's text while the frame around it is encoded
 
@@ -64,7 +65,7 @@ class ChatCompletions(Reply):
     def begin(self, usage: Usage) -> bytes:
         return b"".join(self._chunk(choice, {"role": "assistant"}) for choice in range(self.chat.n))
 
-    def encoder(self, choice: int) -> Encode:
+    def writer(self, choice: int, send: Send) -> Write:
         def around(delta: Json) -> list[bytes]:
             return self._chunk(choice, delta).split(dumps(_SLOT))
 
@@ -74,17 +75,18 @@ class ChatCompletions(Reply):
         }
         calls = 0
 
-        def encode(kind: Kind, text: str) -> bytes:
+        def write(kind: Kind, text: str) -> None:
             nonlocal calls
-            if frame := frames.get(kind):
-                return dumps(text).join(frame)
-            if kind != CALL:
-                return b""
-            index, calls = calls, calls + 1
-            frames[ARGUMENTS] = around({"tool_calls": [{"index": index, "function": {"arguments": _SLOT}}]})
-            return self._chunk(choice, {"tool_calls": [{"index": index, **_call(text, "")}]})
+            if kind in frames:
+                send(dumps(text).join(frames[kind]))
+            elif kind == CALL:
+                index, calls = calls, calls + 1
+                frames[ARGUMENTS] = around(
+                    {"tool_calls": [{"index": index, "function": {"arguments": _SLOT}}]}
+                )
+                send(self._chunk(choice, {"tool_calls": [{"index": index, **_call(text, "")}]}))
 
-        return encode
+        return write
 
     def end_choice(self, choice: int, ending: Ending) -> bytes:
         return self._chunk(choice, {}, ending.reason)

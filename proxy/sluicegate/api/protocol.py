@@ -8,10 +8,11 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sluicegate_handlers.events import Event, Kind
+from sluicegate_handlers.events import Event
 
 from ..chat import SAMPLING_FIELDS, Chat, Ending, Json, Usage
 from ..errors import ApiError, invalid, refusal
+from ..output import Write
 from ..settings import THINKING_SWITCHES, Settings, ThinkingEffort
 
 MAX_CHOICES = 64
@@ -27,7 +28,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Item = TypeVar("Item")
 # Only the first mistake is told, and a long list may be all mistakes.
 Listed = Annotated[list[Item], Field(fail_fast=True)]
-Encode = Callable[[Kind, str], bytes]
+Send = Callable[[bytes], object]
 
 
 class Reply(ABC):
@@ -50,8 +51,8 @@ class Reply(ABC):
         """The first frames. Only some backends have told the prompt's size by now."""
 
     @abstractmethod
-    def encoder(self, choice: int) -> Encode:
-        """Encodes one choice's reasoning, content, call, arguments and call_end events. It runs per token."""
+    def writer(self, choice: int, send: Send) -> Write:
+        """Sends the frames of one choice's text, call and call_end events. It runs for every token."""
 
     @abstractmethod
     def end_choice(self, choice: int, ending: Ending) -> bytes: ...

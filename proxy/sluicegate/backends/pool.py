@@ -14,7 +14,6 @@ from ..errors import ApiError, BackendError, SetupError
 from ..metrics import Metrics
 from ..model import Model
 from ..settings import BackendSettings, Settings
-from .batcher import Batcher
 from .discovery import Discovery
 from .http import Endpoint
 from .replica import Replica
@@ -28,7 +27,6 @@ class Pool:
             raise SetupError("no backend; give one with --backend URL")
         self.replicas: list[Replica] = []
         self.discover = Discovery(settings)
-        self.batcher = Batcher()
         self._settings, self._metrics = settings, metrics
         self._access = [(one, settings.backend_key(one), _tls(one, settings)) for one in settings.backend]
         self._unresolved: set[str] = set()

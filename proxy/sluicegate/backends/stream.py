@@ -8,7 +8,6 @@ from orjson import loads
 
 from ..errors import BackendError
 from ..settings import Settings
-from .batcher import Batcher, Flush
 from .http import Exchange
 
 _LAST_FRAMES_SECONDS = 2  # after the end, only usage and the end of the body are due
@@ -28,7 +27,7 @@ class Redirect(Exception):
 class Stream(Exchange):
     """An adapter's `read(frame, stream)` calls `on_token`, and fills in the counts and the end."""
 
-    def __init__(self, on_token: OnToken, flush: Flush, batcher: Batcher, settings: Settings) -> None:
+    def __init__(self, on_token: OnToken, flush: Callable[[Exchange], None], settings: Settings) -> None:
         super().__init__(settings.first_token_timeout)
         self.on_token = on_token
         self.max_bytes = settings.max_frame_bytes
@@ -39,7 +38,7 @@ class Stream(Exchange):
         self.cached_tokens = 0
         self.ended = False  # the backend has said that the completion is whole
         self.cut = False  # by a token limit
-        self._flush, self._batcher, self._settings = flush, batcher, settings
+        self._flush, self._settings = flush, settings
         self._begun = False
         self._rest = bytearray()  # of a line
 
@@ -67,10 +66,7 @@ class Stream(Exchange):
                         continue
                     raise BackendError("the backend sent a malformed frame", "backend_protocol") from error
                 self.alive_at = monotonic()
-        if self._begun:
-            self._batcher.flush_soon(self._flush, self)
-            return
-        if self.produced and not self.ended:
+        if not self._begun and self.produced and not self.ended:
             self._begun = True
             self.expect_within(self._settings.idle_timeout)
         self._flush(self)
