@@ -93,7 +93,7 @@ class _Connection(asyncio.Protocol):
         self._exchange, exchange.connection = exchange, self
         self._done = self._loop.create_future()
         self._head_bytes, self._complete, self.reusable = 0, False, False
-        self.transport.writelines(request)
+        self.transport.writelines(filter(None, request))  # from Python 3.12, an empty piece is never done
         exchange.expect_within(exchange.timeout)
         try:
             await self._done
