@@ -40,7 +40,7 @@ class Output:
         self.stopped = False
         self._chat, self._write, self._metrics, self._on_first = chat, write, metrics, on_first
         self._stops = StopStrings(chat.stop) if chat.stop else None
-        self.meter = HoldMeter(metrics)  # for text that may begin a stop string
+        self.meter = HoldMeter(metrics)  # for the answer's text that waits after the parser
         self._calls = self._complete_calls = 0
         self._direct: frozenset[Kind] = frozenset()  # kinds that need no look; none until the first is out
 

@@ -18,6 +18,7 @@ from .chat import Ending
 from .contract import Contract, broken
 from .generation import Generation
 from .output import Stopped
+from .preamble import Preamble
 from .prompt.shield import SEAM
 from .tool_names import NamePicker, Picked
 from .turn import Constraint
@@ -59,6 +60,8 @@ class Steering:
         self._governs_text = contract.must_call or contract.answer_schema is not None
         # Whether all that can follow the thought is known without the model.
         self._is_decided = contract.must_call or (self._governs_text and not contract.schemas)
+        self._may_call_instead = self._governs_text and not self._is_decided  # of a schema's answer
+        self._preamble = Preamble(generation)
         self._starts_thinking = generation.parser.thinking
         self._sent: list[Event] = []
         self._last: list[Event] = []  # those that came with the end of the turn
@@ -84,6 +87,7 @@ class Steering:
     async def _steer(self) -> None:
         contract = self._contract
         begun = await self._write_freely() if self._may_write_freely() else _Begun()
+        self._preamble.drop()
         while begun:
             tool = begun.tool if begun.tool in contract.allowed else None
             if self._calls and not tool:  # the reply is whole without text or a call that cannot be sent
@@ -113,7 +117,9 @@ class Steering:
                 self._pass(events)
                 raise _Cut
             # What was withheld to the very end is whole, so it can be checked instead of written again.
-            if not self._calls and not await self._contract.breach(fold(self._sent + events)):
+            if not (self._calls or self._preamble.text) and not await self._contract.breach(
+                fold(self._sent + events)
+            ):
                 self._pass(events)
                 return None
             self._pass_until_begun(events)
@@ -129,6 +135,11 @@ class Steering:
 
     def _pass_until_begun(self, events: list[Event]) -> None:
         for kind, text in events:
+            if kind == CONTENT and self._may_call_instead and not self._calls and not self._awaits_call:
+                if self._preamble.takes(text):
+                    continue
+            elif kind == CALL:
+                self._pass(self._preamble.release())
             if not self._awaits_call and self._must_steer(kind, text):
                 raise _Begun(text if kind == CALL else None)
             self._pass([(kind, text)])

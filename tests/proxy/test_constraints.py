@@ -471,3 +471,26 @@ async def test_a_pattern_that_would_fill_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(schemas, "MAX_SECONDS", 60)
     assert "MemoryError" in await schemas.flaw({"pattern": "((a{300}){300}){100}"})
     assert await schemas.flaw({"pattern": "a{300}"}) is None
+
+
+@pytest.mark.parametrize("tool", [WEATHER, STRICT], ids=["free", "strict"])
+async def test_a_sentence_before_a_call_does_not_turn_it_into_an_answer(start, tool):
+    backend, proxy = await start()
+    reply_in_turn(backend, "Let me look.\n" + HEAD + OSLO + TAIL, OSLO, TAIL)
+    result = await proxy.chat(tools=[tool], **answer_in())
+    assert (result.reasoning, result.content) == ("Let me look.", "")
+    assert result.parsed_calls == [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize(
+    ("first", "limit", "wasted"),
+    [("Sun " * 3, None, 5), ("Sun " * 999, None, 101), ("Sun " * 999, 41, 11), ("{ " * 999, None, 1)],
+    ids=range(4),
+)
+async def test_the_wait_for_a_call_in_place_of_an_answer_is_short(start, first, limit, wasted):
+    backend, proxy = await start("hermes", "vllm")
+    reply_in_turn(backend, first, [OSLO])
+    result = await proxy.chat(tools=[WEATHER], max_tokens=limit, **answer_in())
+    assert result == Result("", OSLO, [], "stop")
+    assert result.usage["completion_tokens"] == wasted + 2  # the answer and its end
+    assert await proxy.metric("holds_in_progress") == 0
