@@ -5,6 +5,7 @@ tokens a prompt became.
 """
 
 import asyncio
+import inspect
 import json
 import re
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ class Backend:
 
         app = web.Application(client_max_size=1 << 27, middlewares=[guard])
         for path, handler in {"/health": dict, **self.routes()}.items():
-            is_async = asyncio.iscoroutinefunction(handler)
+            is_async = inspect.iscoroutinefunction(handler)
             app.router.add_route("*", prefix + path, handler if is_async else _answering(handler))
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
