@@ -78,8 +78,8 @@ class Model:
     async def prompt(self, chat: Chat, backend: Backend, size: int) -> Prompt:
         """`size` is that of the request in bytes."""
         self._check(chat)
-        texts = await compute(size, texts_in, [chat.messages, chat.tools, chat.variables, chat.answer_schema])
-        suspects = await compute(size, self.shield.suspects, texts)
+        typed = [chat.messages, chat.tools, chat.variables, chat.answer_schema]
+        suspects = await compute(size, lambda: self.shield.suspects(texts_in(typed)))
         if unknown := self.shield.unknown(suspects):
             self.shield.learn(unknown, await backend.control_among(unknown))
         builder = self._tool_builder if chat.tools else self.builder
