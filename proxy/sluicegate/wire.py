@@ -96,7 +96,6 @@ class Wire:
 
     async def close(self) -> web.StreamResponse:
         assert self.response
-        self._transport = None  # from here on, only aiohttp writes
         await self.response.prepare(self._request)
         await _within_patience(
             self.response.write_eof(b"".join(self._pending)), self._request, self._settings

@@ -12,10 +12,10 @@ from .protocol import (
     Effort,
     Fields,
     Listed,
+    Part,
     Request,
     TokenCount,
     ToolName,
-    not_text,
     read_part,
     required,
 )
@@ -23,10 +23,7 @@ from .protocol import (
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
-class _Part(Echo):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
+class _Part(Part):
     thinking: "str | Listed[_Part] | None" = None
 
 
@@ -214,10 +211,8 @@ def _texts(parts: list[_Part], param: str, may_think: bool) -> tuple[str, str]:
         if may_think and part.type in ("thinking", "reasoning"):
             thought = part.thinking or part.text or ""
             thoughts.append(thought if isinstance(thought, str) else _texts(thought, param, False)[0])
-        elif part.text is None and part.refusal is None:
-            raise not_text(f"{param}.{number}", part.type)
         else:
-            texts.append(part.text or part.refusal or "")
+            texts.append(part.said(f"{param}.{number}"))
     return "\n".join(texts), "\n".join(thoughts)
 
 

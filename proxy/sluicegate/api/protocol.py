@@ -91,6 +91,19 @@ class Echo(BaseModel):
     model_config = ConfigDict(extra="ignore", defer_build=True)
 
 
+class Part(Echo):
+    """A part of a message's content, in both of OpenAI's protocols."""
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def said(self, param: str) -> str:
+        if self.text is None and self.refusal is None:
+            raise not_text(param, self.type)
+        return self.text or self.refusal or ""
+
+
 class _Sampling(Fields):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -8,7 +8,7 @@ from ..chat import Chat, Json
 from ..errors import refusal
 from . import free_text
 from .blocks import unsealed
-from .protocol import Echo, Effort, Fields, Listed, Request, TokenCount, not_text, required
+from .protocol import Echo, Effort, Fields, Listed, Part, Request, TokenCount, required
 from .responses_tools import ToolChoice, Tools, flat_name
 from .transcript import Transcript
 
@@ -40,12 +40,6 @@ _HINTS = frozenset(
 )
 
 
-class _Part(Echo):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
 class _Reasoning(Fields):
     effort: Effort | None = None
     # The rest are hints.
@@ -68,15 +62,15 @@ class _Text(Fields):
 class _Item(Echo):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Listed[_Part] | None = None
-    summary: Listed[_Part] | None = None
+    content: str | Listed[Part] | None = None
+    summary: Listed[Part] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str | None = None
-    output: str | Listed[_Part] | None = None
+    output: str | Listed[Part] | None = None
     tools: list[Json] | Json | None = None
     reasoning: _Reasoning | None = None
     text: _Text | None = None
@@ -170,10 +164,7 @@ def _read_item(item: _Item, at: str, transcript: Transcript) -> None:
             raise refusal(f"{at}.type", f"items of type {kind[:40]} are not supported")
 
 
-def _text(content: str | list[_Part] | None, param: str) -> str:
+def _text(content: str | list[Part] | None, param: str) -> str:
     if not isinstance(content, list):
         return content or ""
-    for number, part in enumerate(content):
-        if part.text is None and part.refusal is None:
-            raise not_text(f"{param}.{number}", part.type)
-    return "\n".join(part.text or part.refusal or "" for part in content)
+    return "\n".join(part.said(f"{param}.{number}") for number, part in enumerate(content))
