@@ -40,6 +40,7 @@ class Output:
         self.stopped = False
         self._chat, self._write, self._metrics, self._on_first = chat, write, metrics, on_first
         self._stops = StopStrings(chat.stop) if chat.stop else None
+        self.preamble = ""  # text that a `Preamble` keeps back
         self.meter = HoldMeter(metrics)  # for the answer's text that waits after the parser
         self._calls = self._complete_calls = 0
         self._direct: frozenset[Kind] = frozenset()  # kinds that need no look; none until the first is out
@@ -95,7 +96,7 @@ class Output:
         return stops.matched is not None
 
     def withheld(self) -> str:
-        return self._stops.tail if self._stops else ""
+        return self.preamble + (self._stops.tail if self._stops else "")
 
     def end(self, cut: bool) -> Ending:
         if not self.stopped:

@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
@@ -45,13 +46,13 @@ def _dialect(schema: dict[str, Any]) -> Any:
     return validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
 
 
-def _references(node: object) -> Iterator[str]:
+def _values_of(keyword: str, node: object) -> Iterator[Any]:
     """Wherever they stand, since a backend may not know a schema's data from its keywords."""
     if isinstance(node, dict):
-        yield from (node[key] for key in ("$ref", "$dynamicRef") if isinstance(node.get(key), str))
+        yield from [node[keyword]] if keyword in node else ()
         node = list(node.values())
     for item in node if isinstance(node, list) else ():
-        yield from _references(item)
+        yield from _values_of(keyword, item)
 
 
 def _flaw(schema: dict[str, Any]) -> str | None:
@@ -59,8 +60,15 @@ def _flaw(schema: dict[str, Any]) -> str | None:
         _dialect(schema).check_schema(schema, format_checker=_FORMATS)
     except SchemaError as error:
         return f"is not a valid JSON schema at {error.json_path[:200]}: {error.message[:200]}"
+    for patterns in _values_of("patternProperties", schema):
+        for pattern in patterns if isinstance(patterns, dict) else ():
+            try:
+                re.compile(pattern)  # jsonschema itself matches these
+            except re.error as error:
+                return f"has the key {pattern[:200]!r} in patternProperties, which cannot be read: {error}"
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
-    for reference in _references(schema):
+    references = (*_values_of("$ref", schema), *_values_of("$dynamicRef", schema))
+    for reference in (one for one in references if isinstance(one, str)):
         if not reference.startswith("#"):
             return f"has the $ref {reference[:200]!r}, which points outside it, and nothing is fetched"
         try:

@@ -117,9 +117,8 @@ class Steering:
                 self._pass(events)
                 raise _Cut
             # What was withheld to the very end is whole, so it can be checked instead of written again.
-            if not (self._calls or self._preamble.text) and not await self._contract.breach(
-                fold(self._sent + events)
-            ):
+            is_whole = not self._calls and not generation.output.preamble
+            if is_whole and not await self._contract.breach(fold(self._sent + events)):
                 self._pass(events)
                 return None
             self._pass_until_begun(events)

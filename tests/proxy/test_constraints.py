@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sluicegate import schemas
-from support.backend import KINDS, STALL, tokens_of
+from support.backend import KINDS, RESET, STALL, tokens_of
 from support.proxy import QUESTION, THINKING_OFF, WEATHER, Result, eventually, tool
 
 SCHEMA = WEATHER["function"]["parameters"]
@@ -494,3 +494,27 @@ async def test_the_wait_for_a_call_in_place_of_an_answer_is_short(start, first, 
     assert result == Result("", OSLO, [], "stop")
     assert result.usage["completion_tokens"] == wasted + 2  # the answer and its end
     assert await proxy.metric("holds_in_progress") == 0
+
+
+async def test_a_failure_does_not_lose_the_sentence_that_waits_for_a_call(start):
+    backend, proxy = await start()
+    backend.say("Let me look", 0.02, RESET)
+    result = await proxy.chat(tools=[WEATHER], **answer_in())
+    assert (result.content, result.error["withheld_text"]) == ("", "Let me look")
+
+
+async def test_what_a_dialect_leaves_unchecked_is_left_to_the_backend(start):
+    backend, proxy = await start("plain")
+    backend.say("{}")
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "$defs": {"a": {"maxLength": "x", "pattern": 5}},
+    }
+    assert (await proxy.chat(**answer_in(schema))).finish == "stop"
+    assert backend.asks[0].schema == schema
+
+
+async def test_a_key_pattern_that_no_reply_could_be_checked_against_is_refused_at_once(start):
+    backend, proxy = await start("plain")
+    result = await proxy.chat(**answer_in({"items": {"patternProperties": {r"^\p{L}$": {}}}}))
+    assert (result.status, "patternProperties" in result.error["message"], backend.asks) == (400, True, [])

@@ -39,6 +39,7 @@ def fitted(schema: Json) -> Json:
 
 
 def _fitted(schema: Any) -> Any:
+    """A value may have any type, since an older dialect leaves keywords such as `$defs` unchecked."""
     if isinstance(schema, list):
         return [_fitted(one) for one in schema]
     if schema is True:
@@ -53,12 +54,12 @@ def _fitted(schema: Any) -> Any:
             value = _fitted(value)
         elif (key, value) == ("$ref", "#"):
             value = _ROOT
-        elif key == "pattern":
+        elif key == "pattern" and isinstance(value, str):
             try:
                 value = _pattern(value)
             except ValueError:
                 continue
-        elif key in _BOUNDS and value > _MAX_REPEATS:
+        elif key in _BOUNDS and isinstance(value, int | float) and value > _MAX_REPEATS:
             continue
         kept[key] = value
     return kept
