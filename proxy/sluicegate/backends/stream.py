@@ -1,7 +1,6 @@
 """One streamed completion: frames in, tokens out."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
@@ -10,10 +9,10 @@ from sluicegate.core.settings import Settings
 from sluicegate.core.token import Token
 
 from .transport.gathering import FLOOD_BYTES
-from .transport.http import Exchange
+from .transport.http import LOOK_SECONDS, Connection, Exchange
 from .transport.sse import EventStream, malformed
 
-_LAST_FRAMES_SECONDS = 2  # after the end, only usage and the end of the body are due
+_LAST_FRAMES_SECONDS = LOOK_SECONDS  # after the end, only usage and the end of the body are due
 # A server that does not notice a half-closed connection is cut off after either of these.
 _MAX_LATE_READS = 8
 _MAX_SILENT_SECONDS = 5
@@ -21,9 +20,12 @@ _MAX_SILENT_SECONDS = 5
 type FrameReader = Callable[[Any, Stream], Sequence[Token]]
 """Gives a frame's tokens, and fills in the stream's counts and its end."""
 
+type Flush = Callable[[Exchange | None], None]
+"""Sends what was written. If the client is behind, it pauses the exchange that the tokens came from."""
+
 
 class Framing(Protocol):
-    def feed(self, data: bytes) -> Iterator[Any]: ...
+    def feed(self, data: bytes) -> Iterable[Any]: ...
 
 
 class Listener(Protocol):
@@ -31,10 +33,11 @@ class Listener(Protocol):
     def can_wait(self) -> bool:
         """Whether a busy process may put off reading the next token."""
 
-    def take(self, token: Token) -> None: ...
+    @property
+    def flush(self) -> Flush:
+        """Called when all the tokens of one read have been taken."""
 
-    def flush(self, source: Exchange | None) -> None:
-        """All the tokens of one read have been taken."""
+    def take(self, token: Token) -> None: ...
 
 
 class Stream(Exchange):
@@ -56,9 +59,8 @@ class Stream(Exchange):
         self.timings: Json | None = None
         self.read, self._listener, self._frees_slot_late = read, listener, frees_slot_late
         self.frames: Framing = EventStream(self.max_bytes)
-        self._idle_timeout = settings.idle_timeout
-        self._interval, self._gathers_from = settings.stream_interval, math.inf
-        self._has_begun = False
+        self.began_at = self.longest_gap = 0.0  # of the first read with a token, and between later ones
+        self._idle_timeout, self._interval = settings.idle_timeout, settings.stream_interval
         self._late_reads = 0
 
     def end(self, cut: bool) -> None:
@@ -74,49 +76,55 @@ class Stream(Exchange):
             self.close()
 
     def receive(self, data: bytes) -> None:
-        if self.status != 200:
-            super().receive(data)
-        elif self.is_stopped:
-            self._late_reads += 1
-            if self._late_reads > _MAX_LATE_READS:
-                self.close()
-        else:
-            before = self.produced
-            self._deliver(data)
-            self._listener.flush(self)
-            if self._interval:
-                self._gather(self.produced - before, len(data))
-
-    def _gather(self, tokens: int, size: int) -> None:
-        """A short reply never waits, and neither does a backend that has more to send already."""
-        if connection := self.connection:
-            now = self.alive_at
-            if (
-                connection.gatherer.is_busy(tokens, now)
-                and self._gathers_from <= now
-                and size < FLOOD_BYTES
-                and not (self.ended or self.is_stopped or self.paused)
-                and self._listener.can_wait
-            ):
-                connection.gatherer.add(connection, self._interval)
-            else:
-                connection.stop_gathering()
-
-    def _deliver(self, data: bytes) -> None:
-        now, read, take = monotonic(), self.read, self._listener.take
+        if self.status != 200 or self.is_stopped:
+            return self._set_aside(data)
+        now, heard_at, produced, listener = monotonic(), self.alive_at, self.produced, self._listener
         for frame in self.frames.feed(data):
             self.alive_at = now
             try:
-                tokens = read(frame, self)
+                tokens = self.read(frame, self)
                 for token in tokens:  # past here, a wrong type would look like a fault of our own
                     if type(token.text) is not str or type(sum(token.ids, token.count)) is not int:
                         raise malformed()
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
                 raise malformed() from error
             for token in tokens:
-                take(token)
+                listener.take(token)
                 if self.is_stopped:
-                    return
-        if not self._has_begun and self.produced and not self.ended:
-            self._has_begun, self._gathers_from = True, self.alive_at + self._interval
-            self.expect_within(self._idle_timeout)
+                    break
+            if self.is_stopped:
+                break
+        listener.flush(self)
+        if not self.began_at:
+            self._begin(now)
+        elif self.alive_at - heard_at > self.longest_gap:
+            self.longest_gap = self.alive_at - heard_at
+        connection = self.connection
+        if self._interval and connection and connection.gatherer.is_busy(self.produced - produced, now):
+            self._gather(connection, now, len(data))
+
+    def _set_aside(self, data: bytes) -> None:
+        """An error's body is kept. What comes after we have stopped is not."""
+        if self.status != 200:
+            return super().receive(data)
+        self._late_reads += 1
+        if self._late_reads > _MAX_LATE_READS:
+            self.close()
+
+    def _begin(self, now: float) -> None:
+        if self.produced:
+            self.began_at = now
+            if not (self.ended or self.is_stopped):
+                self.expect_within(self._idle_timeout)
+
+    def _gather(self, connection: Connection, now: float, size: int) -> None:
+        """A short reply never waits, and neither does a backend that has more to send already."""
+        if (
+            0 < self.began_at <= now - self._interval
+            and size < FLOOD_BYTES
+            and not (self.ended or self.is_stopped or self.paused)
+            and self._listener.can_wait
+        ):
+            connection.gatherer.add(connection, self._interval)
+        else:
+            connection.gatherer.attend(connection)

@@ -12,7 +12,7 @@ from sluicegate.core.request import Constraint, Ending, Usage, Write
 from sluicegate.core.token import Token
 from sluicegate.model.prompt.control_tokens import unescaped
 from sluicegate.telemetry.observer import ChoiceObserver
-from sluicegate_handlers.events import END, Event, ReplyParser
+from sluicegate_handlers.events import END, REASONING, Event, ReplyParser
 
 from .budget import Budget, thinking_budget
 from .constraints.contract import Contract, broken
@@ -58,6 +58,7 @@ class Choice:
         self._steering = contract and Steering(
             setup, contract, self._turn, self.usage, self._output, observer
         )
+        self._is_plain = not (contract or self._trace or self._budget)
         if self._steering:
             self._follow(self._steering.start())
 
@@ -87,9 +88,19 @@ class Choice:
         text, is_last = self._turn.take(text, token.ids)
         if self._lookahead:
             self._look_ahead(self._lookahead, text, token.count, is_last)
-        else:
-            self._read(text, token, is_last)
-        return Verdict.GO_ON if self._is_listening and not self._gate else self.verdict
+            return self.verdict
+        self.usage.completion += token.count
+        was_thinking = self._parser.thinking
+        events = self._parser.feed(text) if text else []
+        if len(events) == 1 and self._is_plain and not (is_last or self._withholding.is_active):
+            kind, said = events[0]
+            if said is text and kind in self._output.direct:  # as most tokens are: nothing to account for
+                if kind == REASONING:
+                    self.usage.reasoning += token.count
+                self._output.write(kind, text)
+                return Verdict.GO_ON
+        self._take_events(events, text, token, was_thinking, is_last)
+        return self.verdict
 
     def end(self, cut: bool = False, at_seam: bool = False) -> None:
         """The backend has ended the request. `at_seam` says that its own limit per request is the cause."""
@@ -154,7 +165,7 @@ class Choice:
     @property
     def verdict(self) -> Verdict:
         if self._is_listening or self._is_lingering:
-            return Verdict.CHECK if self.check else Verdict.GO_ON
+            return Verdict.CHECK if self._gate and self.check else Verdict.GO_ON
         return Verdict.STOP if self.phase is Phase.OVER else Verdict.ASK_AGAIN
 
     @property
@@ -214,12 +225,11 @@ class Choice:
         self.loosen()
         self._constraint, self._reason = None, reason
 
-    def _read(self, text: str, token: Token, is_last: bool) -> None:
+    def _take_events(
+        self, events: list[Event], text: str, token: Token, was_thinking: bool, is_last: bool
+    ) -> None:
         parser, usage = self._parser, self.usage
-        usage.completion += token.count
-        thinking = parser.thinking
-        events = parser.feed(text) if text else []
-        if thinking := thinking or parser.thinking:
+        if thinking := was_thinking or parser.thinking:
             usage.reasoning += token.count
         if self._trace:
             self._trace.add(text, token.logprobs)

@@ -1,14 +1,12 @@
 """Does what a `Choice` says: makes its backend requests, runs its checks, and keeps its one timer."""
 
 import asyncio
-import math
 import sys
 from dataclasses import dataclass
 from typing import Protocol
 
 from sluicegate.backends.base import Backend, Completion
-from sluicegate.backends.stream import Stream
-from sluicegate.backends.transport.http import Exchange
+from sluicegate.backends.stream import Flush, Stream
 from sluicegate.core.errors import ApiError
 from sluicegate.core.request import UNCONSTRAINED, Chat, Constraint, Ending, Usage, Write
 from sluicegate.core.settings import Settings
@@ -26,11 +24,10 @@ from .validation.checker import Checker
 
 
 class Client(Protocol):
+    flush: Flush
+
     def start(self, usage: Usage) -> None:
         """The backend has sent a first token, so the request is known to be good."""
-
-    def flush(self, source: Exchange | None) -> None:
-        """Send what was written. If the client is behind, pause the source."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +48,12 @@ class Driver:
     def __init__(self, request: ReplyContext, index: int, write: Write, client: Client) -> None:
         self.choice: Choice | None = None
         self._request, self._index, self._write, self._client = request, index, write, client
-        self._observer = request.observer.choice()
+        self._observer, self.flush = request.observer.choice(), client.flush
         self._sampling = sampling = request.chat.sampling
         if sampling.get("seed", -1) != -1:  # one seed would make every choice the same; -1 asks for any
             self._sampling = sampling | {"seed": sampling["seed"] + index}
         self._stream: Stream | None = None
         self._awaits_token = False  # the open request has given none yet
-        self._first_at = self._longest_gap = 0.0  # of that request's tokens
-        self._heard_at = math.inf
         self._checking: asyncio.Task[None] | None = None
         self._hold_timer: asyncio.Task[None] | None = None
         self._told = Usage()  # the prompt's size, by the first request that could tell it
@@ -135,7 +130,7 @@ class Driver:
     async def _ask(self, ask: Ask, prompt: Prompt, backend: Backend, choice: Choice) -> None:
         request, constraint = self._request, ask.constraint or UNCONSTRAINED
         if ask.reason:
-            self._client.flush(None)
+            self.flush(None)
         if constraint.schema is not None and await request.checker.schema_problem(constraint.schema):
             # A tool that is not strict may have such a schema, and still be called.
             constraint = Constraint(ANY_OBJECT)
@@ -174,21 +169,12 @@ class Driver:
         if choice.take(token) is not Verdict.GO_ON:
             self._obey(choice)
 
-    def flush(self, source: Exchange | None) -> None:
-        if source:  # the stream has read the clock already
-            now = source.alive_at
-            if now - self._heard_at > self._longest_gap:
-                self._longest_gap = now - self._heard_at
-            self._heard_at = now
-        self._client.flush(source)
-
     def _first_token(self, choice: Choice) -> None:
         self._awaits_token = False
         self._observer.answered()
         self._lease.answered()
         stream = self._stream
         assert stream
-        self._first_at, self._heard_at, self._longest_gap = stream.alive_at, math.inf, 0.0
         if stream.is_loosened:
             choice.loosen()
         if not choice.has_begun:
@@ -209,7 +195,7 @@ class Driver:
         await asyncio.sleep(seconds)
         choice.cap_hold()
         self._obey(choice)
-        self._client.flush(None)
+        self.flush(None)
 
     def _check_soon(self, choice: Choice) -> asyncio.Task[None]:
         if not self._checking or self._checking.done():
@@ -221,11 +207,12 @@ class Driver:
         while check := choice.check:
             is_usable = not await checker.schema_problem(check.schema)
             choice.checked(await checker.text_problem(check.schema, check.text) if is_usable else None)
-            self._client.flush(None)
+            self.flush(None)
 
     def _note_pace(self, stream: Stream) -> None:
-        if not self._awaits_token and stream.produced > 1 and self._heard_at < math.inf:
-            self._observer.paced((self._heard_at - self._first_at) / (stream.produced - 1), self._longest_gap)
+        if stream.began_at and stream.produced > 1:
+            mean_gap = (stream.alive_at - stream.began_at) / (stream.produced - 1)
+            self._observer.paced(mean_gap, stream.longest_gap)
 
     def _note_prompt(self, stream: Stream, ask: Ask) -> None:
         self._told.timings = stream.timings or self._told.timings

@@ -34,10 +34,10 @@ class Output:
     def __init__(self, chat: Chat, write: Write, observer: ChoiceObserver) -> None:
         self.is_stopped = False  # by a stop string, or by a call too many
         self.meter = HoldMeter(observer)  # for the text that may begin a stop string
-        self._chat, self._write, self._observer = chat, write, observer
+        self._chat, self.write, self._observer = chat, write, observer
         self._stops = StopStrings(chat.stop) if chat.stop else None
         self._calls = self._complete_calls = 0
-        self._direct: frozenset[Kind] = frozenset()  # kinds that need no look; none until the first is out
+        self.direct: frozenset[Kind] = frozenset()  # kinds that go straight to `write`; none before the first
         self._answer_sent = 0  # in characters
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # with their offsets in the answer
 
@@ -45,8 +45,8 @@ class Output:
         for kind, text in events:
             if self.is_stopped:
                 return
-            if kind in self._direct:
-                self._write(kind, text)
+            if kind in self.direct:
+                self.write(kind, text)
             else:
                 self._handle(kind, text)
 
@@ -63,7 +63,7 @@ class Output:
                 self._send(kind, text)
         elif kind == CALL_END:
             self._complete_calls += 1
-            self._write(kind, text)
+            self.write(kind, text)
         elif kind == ARGUMENTS or (kind == REASONING and self._chat.include_reasoning):
             self._send(kind, text)
 
@@ -87,11 +87,11 @@ class Output:
     def _send(self, kind: Kind, text: str, *logprobs: Logprob) -> None:
         if not text:
             return
-        if not self._direct:
+        if not self.direct:
             self._observer.first_output()
             is_plain = not self._stops and self._chat.top_logprobs is None
-            self._direct = _direct_kinds(self._chat.include_reasoning, is_plain)
-        self._write(kind, text, logprobs)
+            self.direct = _direct_kinds(self._chat.include_reasoning, is_plain)
+        self.write(kind, text, logprobs)
 
     def withheld(self) -> str:
         return self._stops.tail if self._stops else ""

@@ -1,7 +1,6 @@
 """A streamed response that plain callbacks can write to.
 
-Bytes go from the backend's socket callback straight to the client's transport. The handler's task wakes
-only to send the headers, to wait for a slow client, and to send keep-alives.
+Bytes go from the backend's socket callback straight to the client's transport, and no task wakes for them.
 """
 
 import asyncio
@@ -10,17 +9,20 @@ import socket
 import struct
 from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 from aiohttp import HttpVersion11, web
 
 from sluicegate.backends.transport.http import Exchange
 from sluicegate.core.settings import Settings
 
-_BEHIND_BYTES = 1 << 16  # asyncio's own high-water mark, above which `drain` waits
+# asyncio's own marks: `drain` waits from above the first until below the second.
+_BEHIND_BYTES, _CAUGHT_UP_BYTES = 1 << 16, 1 << 14
 
 
 class ClientStream:
+    """Written to within a `with` block, and then closed. A client that is gone cancels its handler."""
+
     def __init__(
         self, request: web.Request, settings: Settings, keep_alive: Callable[[], bytes] | None = None
     ) -> None:
@@ -31,20 +33,36 @@ class ClientStream:
         self._transport: asyncio.Transport | None = None  # set once the headers are out
         self._is_chunked = request.version >= HttpVersion11
         self._paused: list[Exchange] = []
-        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None  # sends the headers, or waits for a slow client
+        self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def open(self, response: web.StreamResponse) -> None:
         """Until this is called, a failure can still get its own HTTP status."""
         self.response = response
         if not self._is_chunked:
             response.force_close()  # only that can end the body, even if the client asks for keep-alive
-        self._wake.set()
+        self._task = asyncio.create_task(self._send_headers(response), eager_start=True)
+        self._sent_at = monotonic()
+        if self._keep_alive:
+            self._break_silence(self._keep_alive)
+
+    async def _send_headers(self, response: web.StreamResponse) -> None:
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(self._request)
+            self._transport = self._request.transport
 
     def flush(self, source: Exchange | None) -> None:
         """Send what was added. If the client is behind, stop reading from `source` until it catches up."""
-        transport = self._transport
-        if transport is None or not (data := b"".join(self._pending)) or transport.is_closing():
+        transport, data = self._transport, b"".join(self._pending)
+        if not data or transport is None or transport.is_closing():
             return
         self._pending.clear()
         transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
@@ -52,58 +70,35 @@ class ClientStream:
         if transport.get_write_buffer_size() > _BEHIND_BYTES and source and not source.paused:
             source.pause()
             self._paused.append(source)
-            self._wake.set()
+            if len(self._paused) == 1:
+                self._task = asyncio.create_task(self._catch_up())
+
+    async def _catch_up(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await _within_patience(self._request.writer.drain(), self._request, self._settings)
+            while self._paused:
+                self._paused.pop().resume()
+
+    def _break_silence(self, keep_alive: Callable[[], bytes]) -> None:
+        interval = self._settings.keep_alive_seconds
+        if (left := self._sent_at + interval - monotonic()) <= 0 and not self._paused:
+            self.add(keep_alive())
+            self.flush(None)
+        wait = max(left, 0.001) if left > 0 else interval
+        self._timer = asyncio.get_running_loop().call_later(wait, self._break_silence, keep_alive)
 
     def unsent_bytes(self) -> int:
         transport = self._request.transport
         return sum(map(len, self._pending)) + (transport.get_write_buffer_size() if transport else 0)
 
-    async def serve(self, work: Coroutine[Any, Any, None]) -> None:
-        """Look after the response while `work` writes to it. A client that is gone cancels both."""
-        task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._wake.set())
-        loop, interval = asyncio.get_running_loop(), self._settings.keep_alive_seconds
-        try:
-            while not task.done():
-                timer = (
-                    loop.call_later(max(0.001, self._sent_at + interval - monotonic()), self._wake.set)
-                    if self._transport
-                    else None
-                )
-                await self._wake.wait()
-                self._wake.clear()
-                if timer:
-                    timer.cancel()
-                if not task.done():
-                    await self._attend(interval)
-            task.result()
-        finally:
-            if not task.done():
-                task.cancel()
-                await asyncio.wait([task])  # so that its accounts are settled before ours
-            if not task.cancelled():
-                task.exception()
-
-    async def _attend(self, keep_alive_interval: float) -> None:
-        if self.response and not self._transport:
-            await self.response.prepare(self._request)
-            self._transport, self._sent_at = self._request.transport, monotonic()
-        elif self._paused:
-            await _within_patience(self._request.writer.drain(), self._request, self._settings)
-            while self._paused:
-                self._paused.pop().resume()
-        elif monotonic() - self._sent_at >= keep_alive_interval:
-            self._sent_at = monotonic()
-            if self._keep_alive:
-                self.add(self._keep_alive())
-        self.flush(None)
-
     async def close(self) -> web.StreamResponse:
-        assert self.response
-        await self.response.prepare(self._request)
-        await _within_patience(
-            self.response.write_eof(b"".join(self._pending)), self._request, self._settings
-        )
+        assert self.response and self._task
+        await self._task
+        if not self._transport:
+            raise ConnectionResetError("the client has left")
+        is_behind = self.unsent_bytes() >= _CAUGHT_UP_BYTES
+        ending = self.response.write_eof(b"".join(self._pending))
+        await (_within_patience(ending, self._request, self._settings) if is_behind else ending)
         return self.response
 
 

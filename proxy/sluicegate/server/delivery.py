@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from sluicegate.backends.transport.http import Exchange
+from sluicegate.backends.stream import Flush
 from sluicegate.core.errors import ApiError, reportable
 from sluicegate.core.request import Ending, Usage, Write
 from sluicegate.core.token import Logprob
@@ -54,6 +54,8 @@ def _joined(events: list[Written]) -> Iterator[Written]:
 
 
 class _Delivery(ABC):
+    flush: Flush
+
     def __init__(self, request: ReplyContext, reply: Reply, lease: Lease, ticket: Ticket) -> None:
         self._request, self._reply, self._lease, self._ticket = request, reply, lease, ticket
         self._headers = {**request.observer.reply_headers, **reply.headers}
@@ -62,9 +64,6 @@ class _Delivery(ABC):
 
     @abstractmethod
     def start(self, usage: Usage) -> None: ...
-
-    @abstractmethod
-    def flush(self, source: Exchange | None) -> None: ...
 
     @abstractmethod
     def _writer(self, choice: int) -> Write: ...
@@ -132,6 +131,8 @@ class _Delivery(ABC):
 class Whole(_Delivery):
     """A whole reply is a fold over the events of the streamed one, so the two cannot differ."""
 
+    flush = staticmethod(lambda source: None)
+
     async def deliver(self, request: web.Request) -> web.StreamResponse:
         self._written: list[list[Written]] = [[] for _ in range(self._request.chat.n)]
         self._endings: dict[int, Ending] = {}
@@ -161,9 +162,6 @@ class Whole(_Delivery):
     def start(self, usage: Usage) -> None:
         """Nothing is sent before the end."""
 
-    def flush(self, source: Exchange | None) -> None:
-        """Nothing is sent before the end."""
-
     def _writer(self, choice: int) -> Write:
         keep = self._written[choice].append
 
@@ -184,8 +182,10 @@ class Streamed(_Delivery):
     async def deliver(self, request: web.Request) -> web.StreamResponse:
         reply = self._reply
         self._stream = stream = ClientStream(request, self._request.settings, reply.keep_alive)
+        self.flush = stream.flush
         try:
-            await stream.serve(self._generate())
+            with stream:
+                await self._generate()
             stream.add(reply.end(self._usage))
         except ApiError as error:
             if not stream.response:
@@ -198,9 +198,6 @@ class Streamed(_Delivery):
         if not self._stream.response:
             self._stream.open(web.StreamResponse(headers=_STREAM_HEADERS | self._headers))
             self._stream.add(self._reply.begin(usage))
-
-    def flush(self, source: Exchange | None) -> None:
-        self._stream.flush(source)
 
     def _writer(self, choice: int) -> Write:
         return self._reply.writer(choice, self._stream.add)

@@ -74,7 +74,8 @@ class PassthroughRoute:
                     if (fields := lease.replica.backend.model_fields()) != {"model": name}:
                         body = await compute(len(body), with_fields, body, fields)
                     ticket.reply_bytes = stream.unsent_bytes
-                    await stream.serve(lease.run(attempt, may_retry=lambda: not stream.response))
+                    with stream:
+                        await lease.run(attempt, may_retry=lambda: not stream.response)
         except ApiError as error:
             if not stream.response:
                 raise

@@ -17,6 +17,7 @@ from sluicegate.core.errors import BackendError, NoAnswer
 
 from .gathering import gatherer_of
 
+LOOK_SECONDS = 2  # the longest between looks at a timeout, so that a new one seldom needs a new timer
 _MAX_HEAD_BYTES = 1 << 16
 _TLS_SLICE_BYTES = 1 << 18  # what is written is encrypted, and so copied, at once
 _SECOND_LOOK_SECONDS = 0.02
@@ -55,7 +56,7 @@ class Exchange:
 
     def expect_within(self, timeout: float) -> None:
         self.timeout, self.alive_at = timeout, monotonic()
-        if self.connection:
+        if timeout < LOOK_SECONDS and self.connection:
             self.connection.watch()
 
     def pause(self) -> None:
@@ -129,8 +130,9 @@ class Connection(asyncio.Protocol):
             self._write_slices()
         else:
             self.transport.writelines(filter(None, request))  # an empty piece would never be done
-        exchange.expect_within(exchange.timeout)
-        exchange.sent_at, exchange.sent_bytes = exchange.alive_at, sum(map(len, request))
+        exchange.sent_at = exchange.alive_at = monotonic()
+        exchange.sent_bytes = sum(map(len, request))
+        self.watch()
         try:
             await self._done
         finally:
@@ -176,7 +178,7 @@ class Connection(asyncio.Protocol):
         if exchange := self.exchange:
             left = exchange.timeout - (0 if exchange.paused else monotonic() - exchange.alive_at)
             if left > 0:
-                self._set_timer(self._loop.call_later(left + 0.001, self.watch))
+                self._set_timer(self._loop.call_later(min(left + 0.001, LOOK_SECONDS), self.watch))
             elif not is_second_look:
                 self._set_timer(self._loop.call_later(grace(-left), self.watch, True))
             else:

@@ -1,6 +1,6 @@
 """Server-sent events whose data is JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orjson import JSONDecodeError, loads
@@ -18,8 +18,17 @@ class EventStream:
         self._rest = bytearray()  # of a line
         self._data = bytearray()  # of an event whose first line was not all of its JSON
 
-    def feed(self, data: bytes) -> Iterator[Any]:
-        """The frames that these bytes complete."""
+    def feed(self, data: bytes) -> Iterable[Any]:
+        """The frames that these bytes complete. Nearly every read is whole events, each of one line."""
+        is_whole = data.endswith(b"\n\n") and not (self._rest or self._data)
+        if is_whole and data.startswith(b"data:") and len(data) <= self._max_bytes:
+            try:
+                return [*map(loads, data[5:].split(b"\n\ndata:"))]
+            except JSONDecodeError:
+                pass
+        return self._line_by_line(data)
+
+    def _line_by_line(self, data: bytes) -> Iterator[Any]:
         *lines, rest = data.split(b"\n")
         if lines and self._rest:
             lines[0] = bytes(self._rest + lines[0])
