@@ -68,9 +68,11 @@ class Grammar:
 
     def built[Result](self, build: Callable[..., Result], *arguments: Hashable) -> Result:
         """`build(grammar, *arguments)`, made once."""
-        if (key := (build, arguments)) not in self._built:
-            self._built[key] = build(self, *arguments)
-        result: Result = self._built[key]
+        result: Result
+        try:
+            result = self._built[build, arguments]
+        except KeyError:
+            result = self._built[build, arguments] = build(self, *arguments)
         return result
 
     def scanner(self, place: Place) -> Scanner:

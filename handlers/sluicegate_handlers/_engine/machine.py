@@ -34,6 +34,8 @@ class Reader:
 class Machine:
     """`names` are those that count where a rule needs a declared one."""
 
+    # A parser has too many attributes for Python to keep inline, and every token reads these.
+    __slots__ = ("__dict__", "_log", "_padding", "events", "reader", "tail", "watchful")
     reader: Reader
 
     def __init__(self, names: Container[str] = ()) -> None:

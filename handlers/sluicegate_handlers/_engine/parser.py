@@ -15,6 +15,10 @@ class Parser(Trials):
     def __init__(self, grammar: Grammar, tools: Tools, opening: str = "") -> None:
         super().__init__(grammar, tools)
         self._carried: list[Event] = []
+        if opening:
+            self._read_opening(opening)
+
+    def _read_opening(self, opening: str) -> None:
         events = self.feed(opening)
         if isinstance(self.reader, Closing):
             self.reader.conclude(cut=False)

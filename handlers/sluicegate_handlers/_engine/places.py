@@ -44,26 +44,30 @@ class Places(Caller):
         self._has_answer = False  # with a visible character, in this message
         self._call_from = self._opener_end = 0  # the span of the latest call's first marker
         self._cut = False
-        self._go(Place("start", calls=bool(tools)))
+        self._go(Place("start", calls=bool(tools), may_think=True))
 
     def _go(self, place: Place) -> None:
         self._has_answer |= place.name == "answer" and not place.trial
         may_think = place.name == "start" and not self._has_answer and not place.trial
-        self.place = place = place._replace(may_think=may_think)
+        self.place = place = place if may_think == place.may_think else place._replace(may_think=may_think)
         self.watchful = bool(place.trial)
         if place.name != "ended":
             self.thinking = place.name in ("new_thought", "thought") or place.trial == "thought"
         self.reader = _Outside(self, place)
 
     def _go_to(self, name: PlaceName, called: bool = False, syntax: CallSyntax | None = None) -> None:
-        self._go(self.place._replace(name=name, called=called, syntax=syntax))
+        was = self.place
+        self._go(
+            Place(name, was.calls, was.may_think, was.wrapped, called, was.bare, was.trial, was.code, syntax)
+        )
 
     def move(self, rule: Rule) -> None:
         place = self.place
         self.at_message_start = rule.tag == "header" or (self.at_message_start and rule.tag == "blank")
         match rule.tag:
             case "thought":
-                self.place = place._replace(wrapped=place.wrapped and not self.grammar.family.answer.reserved)
+                if place.wrapped and self.grammar.family.answer.reserved:
+                    self.place = place._replace(wrapped=False)
                 self._go_to("new_thought")
             case "other" if place.name == "new_thought":
                 self._go_to("thought")

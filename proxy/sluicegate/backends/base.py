@@ -9,7 +9,7 @@ import orjson
 
 from sluicegate.core.errors import CONTEXT_OVERFLOW, ApiError, BackendError, refusal
 from sluicegate.core.request import SAMPLING_FIELDS, UNCONSTRAINED, Chat, Constraint, Json
-from sluicegate.core.segments import Media, MediaKind, Segment
+from sluicegate.core.segments import Media, MediaKind, Segment, Verbatim
 from sluicegate.core.settings import Settings
 from sluicegate.core.token import Token
 from sluicegate.core.work import compute
@@ -20,7 +20,7 @@ from sluicegate.model.tokenizer_files import TokenizerFiles
 from .constraints import ever_looser
 from .failures import OVERFLOW, failure, refused, stated_context
 from .fields import OwnField
-from .prompt_text import as_text, inside_quotes, media_in
+from .prompt_text import as_text, inside_quotes
 from .stream import FrameReader, Framing, Listener, Stream
 from .transport.endpoint import Endpoint
 from .transport.http import Exchange
@@ -155,8 +155,8 @@ class Backend(ABC):
             matters = KNOWN_FIELDS[name].matters(value) if name in KNOWN_FIELDS else value
             if matters and name not in self.sampling_names and name not in self.own_fields:
                 raise refusal(name, lacking)
-        for dialect in ("grammar", "regex"):
-            if getattr(chat.answer_constraint, dialect, None) and dialect not in self.dialects:
+        for dialect in ("grammar", "regex") if chat.answer_constraint else ():
+            if getattr(chat.answer_constraint, dialect) and dialect not in self.dialects:
                 raise refusal(dialect, lacking)
         if chat.top_logprobs is not None:
             if self.max_top_logprobs is None:
@@ -171,8 +171,13 @@ class Backend(ABC):
 
     async def encode(self, segments: Sequence[Segment], is_start: bool) -> Encoded:
         """`is_start` says that nothing comes before these segments."""
-        size = sum(len(one) for one in segments if isinstance(one, str))
-        size += sum(len(one.base64) for one in media_in(segments))
+        size = sum(
+            [
+                len(one.base64 if isinstance(one, Media) else one)
+                for one in segments
+                if not isinstance(one, Verbatim)
+            ]
+        )
         if is_start and self.adds_bos and isinstance(first := segments[0], str):
             bos = self.markers.files.special_tokens.get("bos_token", "")
             segments = [first.removeprefix(bos), *segments[1:]]
@@ -182,11 +187,11 @@ class Backend(ABC):
         return Encoded(inside_quotes(as_text(segments)))
 
     def _json(self, prompt: Sequence[Encoded]) -> list[bytes]:
-        return [b'"', *(part.data for part in prompt), b'"']
+        return [b'"', *[part.data for part in prompt], b'"']
 
     def _pieces(self, body: Json, prompt: Sequence[Encoded]) -> list[bytes]:
         first, *others = orjson.dumps(body).split(b"\0")
-        return [first, *(piece for other in others for piece in (*self._json(prompt), other))]
+        return [first] + [piece for other in others for piece in (*self._json(prompt), other)]
 
     def sampling(self, completion: Completion) -> Json:
         """The fields that this backend honours, by its own names."""
@@ -196,8 +201,10 @@ class Backend(ABC):
         if "min_tokens" in fields:
             least = max(0, fields["min_tokens"] - completion.generated)
             fields["min_tokens"] = min(least, completion.max_tokens or least)
-        names = {name: name for name in self.own_fields} | dict(self.sampling_names)
-        return {names[name]: value for name, value in fields.items() if name in names}
+        names, own = self.sampling_names, self.own_fields
+        return {
+            names.get(name, name): value for name, value in fields.items() if name in names or name in own
+        }
 
     async def complete(self, completion: Completion, stream: Stream) -> None:
         """Stream a completion to its proven end, or raise. No error changes how other requests are made.

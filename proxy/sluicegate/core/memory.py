@@ -1,6 +1,5 @@
 """Estimates the memory that a request's data takes, and gives freed memory back to the system."""
 
-import contextlib
 import ctypes
 import gc
 import platform
@@ -14,6 +13,7 @@ from .work import LARGE_REQUEST_BYTES, checkpoint
 
 MAX_VALUES = 250_000  # in a request's JSON
 STEP_BYTES = 1 << 17
+SMALL_BYTES = 1 << 12  # JSON of this size is not worth sampling, or thinning out
 _HUGE_BYTES = 1 << 21
 _VALUE_BYTES = 90  # a Python object, and its place in a list or a mapping
 _NO_MARKS = bytes(set(range(256)) - set(b",[{"))
@@ -21,7 +21,8 @@ _ESCAPED_PAIR = re.compile(rb"\\u[dD]")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _THRESHOLDS = gc.get_threshold()
 _MOST_POSTPONED = 200  # lesser collections; or one such request after another would keep garbage for ever
-_postponements = 0
+_SAMPLING_STEPS = (23, 29, 31, 37, 41, 43, 47, 53)
+_postponers: set[object] = set()
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -46,12 +47,14 @@ class Weight:
     @classmethod
     def of(cls, json: bytes) -> Weight:
         """Counting every value would cost a third as much as serving the request, so they are sampled."""
+        if len(json) <= SMALL_BYTES:
+            return cls(len(json), 4, marks_in(json))
         is_wide = b"\xf0" in json or b"\xf3" in json or b"\xf4" in json
         if len(json) > LARGE_REQUEST_BYTES and not is_wide:
             is_wide = any(map(_ESCAPED_PAIR.search, steps(json)))
         width = 4 if is_wide else 1 if len(json) <= LARGE_REQUEST_BYTES and json.isascii() else 2
-        step = random.choice((23, 29, 31, 37, 41, 43, 47))  # so that no pattern hides from it
-        return cls(len(json), width, marks_in(json[random.randrange(step) :: step]) * step)
+        step = _SAMPLING_STEPS[random.getrandbits(3)]  # so that no pattern hides from it
+        return cls(len(json), width, marks_in(json[random.getrandbits(8) % step :: step]) * step)
 
     @property
     def parsed(self) -> int:
@@ -73,18 +76,17 @@ def steps(data: bytes) -> Iterator[bytes]:
         yield data[start : start + STEP_BYTES]
 
 
-@contextlib.contextmanager
-def no_full_collection() -> Iterator[None]:
+def postpone_full_collections(owner: object) -> None:
     """For while a great many objects are alive. The collector would stop everything to walk them all."""
-    global _postponements
-    if not _postponements:
+    if not _postponers:
         gc.set_threshold(*_THRESHOLDS[:2], gc.get_count()[2] + _MOST_POSTPONED)
-    _postponements += 1
-    try:
-        yield
-    finally:
-        _postponements -= 1
-        if not _postponements:
+    _postponers.add(owner)
+
+
+def allow_full_collections(owner: object) -> None:
+    if owner in _postponers:
+        _postponers.remove(owner)
+        if not _postponers:
             gc.set_threshold(*_THRESHOLDS)
 
 

@@ -40,20 +40,21 @@ class _Displaced(OutOfTime):
 class _Run:
     seconds: float
     loop: asyncio.AbstractEventLoop | None = None  # to give way to, if this is another thread
-    began: float = 0  # in CPU time, so that a busy machine does not make cheap work look dear
+    # In CPU time, so that a busy machine does not make cheap work look dear. That clock is slow to read, and
+    # most work is over before its first look, so it starts there.
+    began: float | None = None
     gives_way_at: float = 0
     is_wanted: bool = True
 
     def __call__[Result](self, work: Callable[..., Result], arguments: tuple[object, ...]) -> Result:
-        _current.run, self.began = self, thread_time()
-        self.gives_way_at = self.began + _LOOP_SECONDS
+        _current.run = self
         try:
             return work(*arguments)
         except Abandoned:
             pass  # raising in here would keep all that the work had built
         finally:
             _current.run = None
-        raise OutOfTime if thread_time() - self.began > self.seconds else _Displaced
+        raise OutOfTime if self.began and thread_time() - self.began > self.seconds else _Displaced
 
     async def on[Result](
         self, thread: Executor | None, work: Callable[..., Result], arguments: tuple[object, ...]
@@ -65,7 +66,9 @@ class _Run:
             self.is_wanted = False
 
     def look(self) -> None:
-        spent = (now := thread_time()) - self.began
+        now = thread_time()
+        self.began = self.began or now
+        spent = now - self.began
         is_in_the_way = spent > _LONG_SECONDS and self in _long_runs and len(_long_runs) > 1
         if is_in_the_way or spent > self.seconds or not self.is_wanted:
             raise Abandoned
@@ -94,7 +97,8 @@ def checkpoint() -> None:
 
 
 def after_checkpoint[Value](value: Value) -> Value:
-    checkpoint()
+    if monotonic() > _next_look:
+        checkpoint()
     return value
 
 

@@ -224,7 +224,6 @@ class Driver:
     async def _count_prompt(self, replica: Replica) -> None:
         """Some backends tell the prompt's size only in a last frame, which a stopped request never gets."""
         try:
-            prompt = await self._request.prompts.on(replica)
-            self._told.prompt = await replica.backend.count([prompt.encoded])
+            self._told.prompt = await self._request.prompts.count(replica)
         except ApiError:
             self._told.prompt = self._estimated_prompt

@@ -1,6 +1,7 @@
 """A request's prompt, rendered and encoded once for all of its choices."""
 
 import asyncio
+import contextlib
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import orjson
 
 from sluicegate.backends.base import Backend, Encoded
 from sluicegate.core.errors import ApiError
-from sluicegate.core.memory import Account, Weight
+from sluicegate.core.memory import SMALL_BYTES, Account, Weight
 from sluicegate.core.request import Chat
 from sluicegate.core.segments import MediaKind, Segment
 from sluicegate.core.work import OutOfTime, compute
@@ -39,11 +40,9 @@ class Prompt:
 
     @property
     def memory(self) -> int:
-        texts = (one for one in self.segments if isinstance(one, str))
-        media = (one.base64 for one in self.encoded.media)
-        return sum(
-            map(sys.getsizeof, (self.encoded.data, self.encoded.attached, self.opening, *texts, *media))
-        )
+        encoded = self.encoded
+        texts = [one for one in self.segments if isinstance(one, str)] + [one.base64 for one in encoded.media]
+        return len(encoded.data) + len(encoded.attached) + sum(map(sys.getsizeof, [self.opening, *texts]))
 
 
 class Prompts:
@@ -66,11 +65,16 @@ class Prompts:
     async def on(self, replica: Replica) -> Prompt:
         model, backend = replica.model, replica.backend
         backend.check(self._chat)
-        async with self._lock:
-            if (key := (model, backend.encoding)) not in self._rendered:
-                self._rendered[key] = await self._fitted(model, backend)
-                await self._let_history_go()
+        if (key := (model, backend.encoding)) not in self._rendered:
+            async with self._lock:
+                if key not in self._rendered:
+                    self._rendered[key] = await self._fitted(model, backend)
+                    await self._let_history_go()
         return self._rendered[key]
+
+    async def count(self, replica: Replica) -> int:
+        """The prompt's tokens."""
+        return await replica.backend.count([(await self.on(replica)).encoded])
 
     async def _fitted(self, model: Model, backend: Backend) -> Prompt:
         if self._rendered and not self._reread:
@@ -91,8 +95,9 @@ class Prompts:
 
     async def _render(self, chat: Chat, model: Model, backend: Backend) -> Prompt:
         omitted = omitted_kinds(chat, backend.media_problem)
-        text_size = max(0, self._weight.size - sum(len(one.base64) for one in chat.media))
-        self._account.hold(work=(working := self._weight.to_render(text_size)))
+        text_size = max(0, self._weight.size - sum([len(one.base64) for one in chat.media]))
+        if working := self._weight.to_render(text_size):
+            self._account.hold(work=working)
         try:
             rendering = await compute(
                 text_size, model.render, chat, backend.control, seconds=self._max_seconds
@@ -115,15 +120,15 @@ class Prompts:
         """The prompt holds it now, and a reply may last for minutes."""
         chat = self._chat
         del chat.messages[: -1 if chat.prefill else None], chat.media[:]
-        try:
-            rest = await compute(self._weight.size // 16, self._thin_out)
-        except orjson.JSONEncodeError:  # for a number of more than 64 bits
-            rest = self._weight.parsed
+        rest = self._weight.parsed
+        if self._weight.size > SMALL_BYTES:
+            with contextlib.suppress(orjson.JSONEncodeError):  # for a number of more than 64 bits
+                rest = await compute(self._weight.size // 16, self._thin_out)
         self._account.hold(
             work=0,
             media=0,
             parsed=rest + chat.n * len(chat.tools) * _TOOL_BYTES,
-            prompts=sum(prompt.memory for prompt in self._rendered.values()),
+            prompts=sum([prompt.memory for prompt in self._rendered.values()]),
         )
 
     def _thin_out(self) -> int:

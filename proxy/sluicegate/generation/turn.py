@@ -61,6 +61,8 @@ class Turn:
 
     def escaped(self) -> str:
         """Most replies are never asked for again, so the escaping waits until now."""
+        if not (self._parts or self._ordinary.tell()):
+            return ""
         self.add("")
         parts = (text if real is None else self._control.escaped(text, real) for text, real in self._parts)
         self.replace(escaped := "".join(parts))

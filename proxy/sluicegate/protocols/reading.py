@@ -95,4 +95,7 @@ def unknown_part(param: str, kind: str) -> ApiError:
 
 
 def first_given[Value](*values: Value | None) -> Value | None:
-    return next((value for value in values if value is not None), None)
+    for value in values:
+        if value is not None:
+            return value
+    return None

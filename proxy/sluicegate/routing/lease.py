@@ -1,7 +1,6 @@
 """One request's claim on a replica, and the one loop that moves it to another."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Self
@@ -23,7 +22,7 @@ _HASTY_SECONDS = 0.25  # a client that leaves sooner says nothing of its replica
 class Lease:
     """It counts as load from the moment of routing, so that the requests of a burst see each other."""
 
-    replica: Replica  # a copy, which keeps its model and adapter through a reload or a new discovery
+    replica: Replica  # as it was found, so that a reload changes no reply
 
     def __init__(self, pool: Pool, order: list[Replica], fingerprint: int | None) -> None:
         self._pool, self._order, self._fingerprint = pool, order, fingerprint
@@ -48,7 +47,7 @@ class Lease:
             pool.metrics.quarantined.inc()
             raise quarantined()
         await pool.look_for(model or "")
-        conversation = conversation_of(chat, headers)
+        conversation = conversation_of(chat, headers) if len(pool.replicas) > 1 else None
         try:
             return await cls(pool, pool.route(model, conversation), fingerprint)._confirmed()
         except BackendError as error:
@@ -115,7 +114,7 @@ class Lease:
             try:
                 if not self._is_confirmed:
                     await self._claimed.confirm(self._model)
-                    self.replica, self._life = copy.copy(self._claimed), self._claimed.address.life
+                    self.replica, self._life = self._claimed.as_found, self._claimed.address.life
                     self._is_confirmed = True
                 return await attempt(self.replica)
             except BackendError as error:

@@ -39,6 +39,8 @@ class Policy:
         self._usual_load = 0.0
 
     def ranked(self, replicas: list[Replica], conversation: bytes | None) -> list[Replica]:
+        if len(replicas) == 1:
+            return replicas
         silent = [one for one in replicas if one.address.silence.is_proven]
         order = [one for one in replicas if not one.address.silence.is_proven]
         tolerated = 0.0

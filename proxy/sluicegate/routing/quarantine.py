@@ -36,8 +36,8 @@ class Quarantine:
         self._failures.pop(request, None)
 
     async def holds(self, request: int) -> bool:
-        failures = self._recent(request)
-        if sum(one.weight for one in failures.values()) < _ENOUGH:
+        failures = self._recent(request) if request in self._failures else {}
+        if not failures or sum(one.weight for one in failures.values()) < _ENOUGH:
             return False
         # Only a failed check tells a death from an error, and the latest may still be under way.
         if checks := [

@@ -1,6 +1,7 @@
 """One model at one address: what it is, whether it can serve, and how busy it is."""
 
 import contextlib
+import copy
 import logging
 from dataclasses import replace
 from time import monotonic
@@ -22,8 +23,9 @@ NO_MODEL = "backend_no_model"
 
 
 class Replica:
-    backend: Backend  # these two are set once it is discovered
+    backend: Backend  # these three are set once it is discovered
     model: Model
+    as_found: Replica  # a copy, which keeps its model and adapter through a reload or a new discovery
 
     def __init__(self, address: Address, wanted_model: str | None) -> None:
         self.address, self.endpoint, self.wanted_model = address, address.endpoint, wanted_model
@@ -149,7 +151,8 @@ class Replica:
 
     def _adopt(self, discovery: Discovery) -> None:
         self.model_name, self.refusal = self.wanted_model or self.model.name, ""
-        self.is_discovered, self._found_by = True, discovery
+        self.is_discovered, self._found_by, self.as_found = True, discovery, self
+        self.as_found = copy.copy(self)  # which so leads to no earlier copy
         self._commons.changed()
         facts = {"backend": self.endpoint.name, "kind": self.kind, "model": self.model_name}
         log.info("backend ready", extra={"fields": facts | {"family": self.model.format.name}})

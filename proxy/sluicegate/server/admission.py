@@ -4,7 +4,6 @@ import asyncio
 import gc
 import itertools
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 
 from aiohttp import web
 
@@ -27,7 +26,7 @@ _SWEEPS_TO_GIVE_BACK = 8
 
 
 class Ticket:
-    """One request's share of what is in flight."""
+    """One request's share of what is in flight. Work within `with ticket` ends in an error at `cut_off`."""
 
     admission: Admission  # set as it enters
 
@@ -35,30 +34,31 @@ class Ticket:
         self.streams = self.body_bytes = self.bytes = 0
         self.parts: dict[str, int] = {}
         self.reply_bytes: Callable[[], int] | None = None  # what the reply holds by now
-        self.ending: Callable[[], ApiError] | None = None
-        self._deadline: asyncio.Timeout | None = None
+        self._ending: Callable[[], ApiError] | None = None
+        self._task: asyncio.Task[object] | None = None  # the one that is in a `with` block
 
     def hold(self, **parts: int) -> None:
         """Give the bytes that these parts of the request take from now on. More may be refused."""
-        self.admission.claim_memory(self, parts)
+        held = self.parts | parts
+        if more := sum(held.values()) - self.bytes:
+            self.admission.claim_memory(self, more)
+        self.parts = held
 
-    @asynccontextmanager
-    async def until_cut_off(self) -> AsyncIterator[None]:
-        """Work in here ends with an error when `cut_off` is called."""
-        try:
-            async with asyncio.timeout(0 if self.ending else None) as self._deadline:
-                yield
-        except TimeoutError:
-            if not self.ending:
-                raise
-            raise self.ending() from None
-        finally:
-            self._deadline = None
+    def __enter__(self) -> None:
+        if self._ending:
+            raise self._ending()
+        self._task = asyncio.current_task()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        task, self._task = self._task, None
+        # With another cancellation left, the client has gone too.
+        if self._ending and task and not task.uncancel() and failure is asyncio.CancelledError:
+            raise self._ending() from None
 
     def cut_off(self, ending: Callable[[], ApiError] = shutting_down) -> None:
-        self.ending = ending
-        if self._deadline and not self._deadline.expired():
-            self._deadline.reschedule(0)
+        if self._task and not self._ending:
+            self._task.cancel()
+        self._ending = ending
 
 
 class Admission:
@@ -69,13 +69,15 @@ class Admission:
         self.is_draining = False
         self.turns = Turns()
         self.connections = Connections(settings, self.turns)
-        self._settings = settings
+        self.reconfigure(settings)
         self._streams = self._body_bytes = self._bytes = 0
         self._has_freed = False  # since memory was last given back
         self._peak = 0  # since garbage was last collected
 
     def reconfigure(self, settings: Settings) -> None:
         self._settings = self.connections.settings = settings
+        self._room = settings.max_memory_bytes - OWN_MEMORY_BYTES
+        self._stream_limit = stream_limit(settings)
 
     def install(self, app: web.Application, metrics: Metrics) -> None:
         """Keep watch while the application runs, and show the use of each limit."""
@@ -86,7 +88,7 @@ class Admission:
         limit = metrics.gauge("limit", "How much of a resource may be in use.", "resource")
         for resource, used, most in (
             ("memory_bytes", lambda: self._bytes, lambda: self._room),
-            ("streams", lambda: self._streams, lambda: stream_limit(self._settings)),
+            ("streams", lambda: self._streams, lambda: self._stream_limit),
             ("connections", lambda: len(connections.open), lambda: connections.limit),
         ):
             use.labels(resource).set_function(used)
@@ -94,10 +96,6 @@ class Admission:
         connections.on_shed = metrics.counter("connections_shed", "Connections closed for lack of room.").inc
         dropped = metrics.counter("log_lines_dropped", "Log lines lost because their reader was behind.")
         dropped.labels().set_function(lambda: logs.dropped_lines)
-
-    @property
-    def _room(self) -> int:
-        return self._settings.max_memory_bytes - OWN_MEMORY_BYTES
 
     @property
     def is_short_of_memory(self) -> bool:
@@ -119,7 +117,7 @@ class Admission:
         ticket.streams += streams
 
     def _check_streams(self, more: int) -> None:
-        limit = stream_limit(self._settings)
+        limit = self._stream_limit
         if more > limit:
             raise invalid("n", f"the limit is {limit} replies in flight")
         if self._streams + more > limit:
@@ -135,8 +133,7 @@ class Admission:
         ticket.hold(body=size)
         self._body_bytes, ticket.body_bytes = others + size, size
 
-    def claim_memory(self, ticket: Ticket, parts: dict[str, int]) -> None:
-        more = sum(size - ticket.parts.get(name, 0) for name, size in parts.items())
+    def claim_memory(self, ticket: Ticket, more: int) -> None:
         if more > 0:
             needed = ticket.bytes + more
             most = self._room * (_SHARE_FOR_LARGE if needed > _LARGE_HOLDING else _SHARE_FOR_NEW)
@@ -145,7 +142,6 @@ class Admission:
                 raise ApiError(problem, status=413, code="request_too_large")
             if self._bytes + more > most:
                 raise _out_of_memory()
-        ticket.parts |= parts
         ticket.bytes += more
         self._bytes += more
 
@@ -157,6 +153,7 @@ class Admission:
         self._bytes -= ticket.bytes
         self._has_freed = True
         ticket.reply_bytes = None
+        memory.allow_full_collections(ticket)
         if not self.active:
             self.idle.set()
 

@@ -39,9 +39,9 @@ async def read_body(request: web.Request, settings: Settings, ticket: Ticket) ->
     return body
 
 
-async def fingerprint_of(body: bytes) -> int:
+def fingerprint_of(body: bytes) -> int:
     """By which the pool knows a request again when its client retries."""
-    return await compute(len(body) // 16, lambda: hash(tuple(map(hash, steps(body)))))
+    return hash(body if len(body) <= STEP_BYTES else tuple(map(hash, steps(body))))
 
 
 async def _received(request: web.Request, settings: Settings, ticket: Ticket) -> bytes:

@@ -1,11 +1,11 @@
 """The way of a chat request, from its body to the start of its reply."""
 
 from compression import zstd
-from contextlib import AsyncExitStack, ExitStack
 
 from aiohttp import web
 
-from sluicegate.core.memory import Weight, no_full_collection
+from sluicegate.core import memory
+from sluicegate.core.memory import Weight
 from sluicegate.core.request import Chat
 from sluicegate.core.settings import Settings
 from sluicegate.core.work import compute
@@ -15,7 +15,6 @@ from sluicegate.generation.prompts import Prompts, Reread
 from sluicegate.generation.validation.checker import Checker
 from sluicegate.protocols.base import Reply, TokenCounter
 from sluicegate.routing.lease import Lease
-from sluicegate.routing.replica import Replica
 from sluicegate.telemetry.observer import Observer
 
 from .admission import Admission, Ticket
@@ -34,32 +33,28 @@ class ChatRoute:
     async def __call__(
         self, request: web.Request, snapshot: Snapshot, ticket: Ticket, observer: Observer
     ) -> web.StreamResponse:
-        async def count(replica: Replica) -> int:
-            return await replica.backend.count([(await prompts.on(replica)).encoded])
-
-        with ExitStack() as stack:
-            async with ticket.until_cut_off(), AsyncExitStack() as until_rendered:
-                body = await read_body(request, snapshot.settings, ticket)
-                observer.keep_request(body)
-                weight, fingerprint = await compute(len(body), _weighed, body), await fingerprint_of(body)
-                if weight.values > _MANY_VALUES:
-                    until_rendered.enter_context(no_full_collection())
-                reply, prompts = await self._read(body, weight, snapshot, ticket, bool(observer.capture))
-                del body  # `prompts` has it, if it is needed again
-                chat = reply.chat
-                self._admission.claim_streams(ticket, chat.n)
-                lease = await Lease.take(
-                    snapshot.pool, chat.model, request.headers, chat, fingerprint=fingerprint
-                )
-                stack.enter_context(lease)
+        with ticket:
+            body = await read_body(request, snapshot.settings, ticket)
+            observer.keep_request(body)
+            weight, fingerprint = await compute(len(body), _measured, body)
+            if weight.values > _MANY_VALUES:
+                memory.postpone_full_collections(ticket)
+            reply, prompts = await self._read(body, weight, snapshot, ticket, bool(observer.capture))
+            del body  # `prompts` has it, if it is needed again
+            chat = reply.chat
+            self._admission.claim_streams(ticket, chat.n)
+            lease = await Lease.take(snapshot.pool, chat.model, request.headers, chat, fingerprint)
+        with lease:
+            with ticket:
                 reply.model = observer.model = lease.replica.model_name
                 if omitted := (await lease.run(prompts.on)).omitted:
                     reply.headers = {**reply.headers, "X-Sluicegate-Omitted-Media": ", ".join(omitted)}
                 if isinstance(reply, TokenCounter):
                     headers = {**observer.reply_headers, **reply.headers}
-                    return json_response(reply.counted(await lease.run(count)), headers=headers)
+                    return json_response(reply.counted(await lease.run(prompts.count)), headers=headers)
                 if contract := Contract.of(chat):
                     await self._checker.refuse_unusable(contract)
+            memory.allow_full_collections(ticket)
             shared = ReplyContext(chat, contract, prompts, snapshot.settings, self._checker, observer)
             return await (Streamed if reply.stream else Whole)(shared, reply, lease, ticket).deliver(request)
 
@@ -99,6 +94,6 @@ class ChatRoute:
         return len(body), reread
 
 
-def _weighed(body: bytes) -> Weight:
+def _measured(body: bytes) -> tuple[Weight, int]:
     check_values(body)
-    return Weight.of(body)
+    return Weight.of(body), fingerprint_of(body)

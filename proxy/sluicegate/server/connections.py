@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import cast
 lazy import resource  # not on Windows
@@ -63,9 +63,9 @@ class Connections:
         return connection
 
     @web.middleware
-    async def note_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    def note_request(self, request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
         self._silent_since.pop(request.protocol, None)
-        return await handler(request)
+        return handler(request)
 
     def _forget(self, connection: web.RequestHandler) -> None:
         self.open.discard(connection)

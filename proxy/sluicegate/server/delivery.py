@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from aiohttp import web
 
@@ -76,18 +75,18 @@ class _Delivery(ABC):
         """The text that a choice has written, and that the client will not get now that it has failed."""
 
     @abstractmethod
-    def _memory(self, choices: list[Choice]) -> int:
-        """About how many bytes the reply holds by now."""
+    def _compact_size(self, choices: list[Choice]) -> int:
+        """Compact what the reply holds, if that is possible, and give about how many bytes it takes."""
 
     async def _generate(self) -> None:
         """Generate every choice. The first failure ends them all."""
         request = self._request
         drivers = [Driver(request, index, self._writer(index), self) for index in range(request.chat.n)]
         self._reply.usage_so_far = lambda choice: drivers[choice].usage
-        self._ticket.reply_bytes = lambda: self._memory([one.choice for one in drivers if one.choice])
+        self._ticket.reply_bytes = lambda: self._compact_size([one.choice for one in drivers if one.choice])
         outcome = "cancelled"
         try:
-            async with self._ticket.until_cut_off():
+            with self._ticket:
                 if len(drivers) == 1:
                     await self._run(0, drivers[0])
                 else:
@@ -120,11 +119,11 @@ class _Delivery(ABC):
         self._end_choice(choice, ending)
 
     def _add_up(self, usages: list[Usage]) -> None:
-        self._usage = replace(
-            usages[0],
-            completion=sum(usage.completion for usage in usages),
-            reasoning=sum(usage.reasoning for usage in usages),
-        )
+        first, *others = usages
+        self._usage = Usage(first.prompt, first.cached, first.completion, first.reasoning, first.timings)
+        for usage in others:
+            self._usage.completion += usage.completion
+            self._usage.reasoning += usage.reasoning
         self._request.observer.used(self._usage)
 
 
@@ -149,7 +148,7 @@ class Whole(_Delivery):
         choices = [(events, self._endings[choice]) for choice, events in enumerate(self._written)]
         return json_response(self._reply.whole(choices, self._usage), headers=self._headers)
 
-    def _memory(self, choices: list[Choice]) -> int:
+    def _compact_size(self, choices: list[Choice]) -> int:
         for choice, events in enumerate(self._written):
             if len(events) - (start := self._gathered[choice]) > _EVENTS_TO_GATHER:
                 events[start:] = _joined(events[start:])
@@ -210,5 +209,5 @@ class Streamed(_Delivery):
     def _unsent(self, choice: int) -> str:
         return ""
 
-    def _memory(self, choices: list[Choice]) -> int:
+    def _compact_size(self, choices: list[Choice]) -> int:
         return sum(choice.memory for choice in choices) + self._stream.unsent_bytes()

@@ -64,11 +64,11 @@ class PassthroughRoute:
             exchange.begin()
 
         try:
-            async with ticket.until_cut_off():
+            with ticket:
                 body = await read_body(request, settings, ticket)
                 self._admission.claim_streams(ticket, 1)
                 name = await compute(len(body), model_in, body)
-                fingerprint = await fingerprint_of(body)
+                fingerprint = await compute(len(body) // 16, fingerprint_of, body)
                 with await Lease.take(snapshot.pool, name, request.headers, fingerprint=fingerprint) as lease:
                     # An alias means nothing to the backend, and an adapter may need more than its name.
                     if (fields := lease.replica.backend.model_fields()) != {"model": name}:

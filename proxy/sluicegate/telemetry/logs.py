@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import select
 import sys
 import threading
@@ -14,7 +15,7 @@ from datetime import UTC, datetime
 import orjson
 
 MAX_BACKLOG_BYTES = 1 << 20
-_GATHER_SECONDS = 0.01  # waking a thread for each line would cost more than the line
+_GATHER_SECONDS = 0.05  # waking a thread for each line would cost more than the line
 _LAST_WORDS_SECONDS = 1
 
 dropped_lines = 0  # a process has one log
@@ -42,10 +43,9 @@ class _Backlog(logging.Handler):
         super().__init__()
         self.setFormatter(JsonFormatter())
         self._descriptor = descriptor
-        self._waiting = bytearray()
-        self._dropped = 0  # since the last line that said so
-        self._is_ending = False
-        self._changed = threading.Condition()
+        self._waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty line says to end
+        # Each count has one writer: the first two `emit`, under the handler's lock, and the rest the thread.
+        self._bytes_given = self._dropped = self._bytes_taken = self._dropped_and_told = 0
         self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
         self._writer.start()
 
@@ -54,40 +54,43 @@ class _Backlog(logging.Handler):
             line = self.format(record).encode() + b"\n"
         except Exception:
             line = b""
-        with self._changed:
-            if line and len(self._waiting) < MAX_BACKLOG_BYTES:
-                self._waiting += line
-                self._changed.notify()
-            else:
-                self._dropped += 1
-                _count_dropped(1)
+        if line and self._bytes_given - self._bytes_taken < MAX_BACKLOG_BYTES:
+            self._bytes_given += len(line)
+            self._waiting.put(line)
+        else:
+            self._dropped += 1
+            _count_dropped(1)
 
     def finish(self) -> None:
-        with self._changed:
-            self._is_ending = True
-            self._changed.notify()
+        self._waiting.put(b"")
         self._writer.join(_LAST_WORDS_SECONDS)
 
     def _write(self) -> None:
-        while lines := self._take():
-            try:
-                while lines:
-                    try:
-                        lines = lines[os.write(self._descriptor, lines) :]
-                    except BlockingIOError:  # another process has made the shared pipe so
-                        select.select((), (self._descriptor,), ())
-            except OSError:
-                _count_dropped(lines.count(b"\n"))
+        while True:
+            lines = [self._waiting.get()]
+            lines += [self._waiting.get() for _ in range(self._waiting.qsize())]
+            self._bytes_taken += sum(map(len, lines))
+            self._write_all(b"".join(lines) + self._notice())
+            if b"" in lines:
+                return
             time.sleep(_GATHER_SECONDS)
 
-    def _take(self) -> bytearray:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_ending)
-            lines, self._waiting, dropped, self._dropped = self._waiting, bytearray(), self._dropped, 0
-        if dropped:
-            notice = {"msg": "log lines were dropped", "levelname": "WARNING", "fields": {"lines": dropped}}
-            lines += self.format(logging.makeLogRecord(notice)).encode() + b"\n"
-        return lines
+    def _write_all(self, lines: bytes) -> None:
+        try:
+            while lines:
+                try:
+                    lines = lines[os.write(self._descriptor, lines) :]
+                except BlockingIOError:  # another process has made the shared pipe so
+                    select.select((), (self._descriptor,), ())
+        except OSError:
+            _count_dropped(lines.count(b"\n"))
+
+    def _notice(self) -> bytes:
+        if not (dropped := self._dropped - self._dropped_and_told):
+            return b""
+        self._dropped_and_told += dropped
+        notice = {"msg": "log lines were dropped", "levelname": "WARNING", "fields": {"lines": dropped}}
+        return self.format(logging.makeLogRecord(notice)).encode() + b"\n"
 
 
 def _count_dropped(lines: int) -> None:

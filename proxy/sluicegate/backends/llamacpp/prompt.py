@@ -27,6 +27,8 @@ class _TurnWithIds(Encoded):
 
 def encoded(segments: Sequence[Segment], verbatim_ids: Mapping[str, bytes], is_start: bool) -> Encoded:
     """Verbatim text goes as its own ids, between two strings of a list."""
+    if len(segments) == 1 and isinstance(only := segments[0], str):
+        return Encoded(inside_quotes(only))
     if media := media_in(segments):
         text = _MEDIA_PLACE.join(map(inside_quotes, runs_of_text(segments)))
         return Encoded(text, attached=orjson.dumps([one.base64 for one in media]))
@@ -43,7 +45,7 @@ def encoded(segments: Sequence[Segment], verbatim_ids: Mapping[str, bytes], is_s
 def as_json(prompt: Sequence[Encoded], media_marker: str) -> list[bytes]:
     """The marker goes in only now, so that a prompt can move to a replica that has another."""
     if not prompt[0].attached:
-        pieces = [b'"', *(part.data for part in prompt), b'"']
+        pieces = [b'"', *[part.data for part in prompt], b'"']
         return [b"[", *pieces, b"]"] if any(part.has_ids for part in prompt) else pieces
     marker, typed = inside_quotes(media_marker), inside_quotes(broken_in(media_marker, media_marker))
     texts = (part.as_string if isinstance(part, _TurnWithIds) else part.data for part in prompt)

@@ -21,8 +21,11 @@ class Contract:
     @classmethod
     def of(cls, chat: Chat) -> Contract | None:
         """None if the request demands nothing."""
-        contract = cls(chat)
-        return contract if contract._limits_names or contract.strict or contract.answer else None
+        limits_names = chat.must_call or chat.callable_tools
+        if limits_names or chat.answer_schema is not None or chat.answer_constraint:
+            return cls(chat)
+        has_strict = [True for tool in chat.tools if tool["function"].get("strict")]
+        return cls(chat) if has_strict and chat.callable_tools != [] else None
 
     def allows(self, name: str) -> bool:
         return not self._limits_names or name in self.allowed

@@ -32,7 +32,7 @@ class PromptBuilder:
         settings: ModelSettings,
     ) -> None:
         self._template, self._history, self._sample = template, history, sample
-        self._format, self._settings = format, settings
+        self._format, self._settings, self._default_thinking = format, settings, settings.default_thinking
         self._writes_calls = format.writer().writes_calls
         self._thought = thought = format.thought
         rewritten = thought and sample.rewrites(f"{thought.open[0]}Thought{thought.close[0]}Answer")
@@ -46,7 +46,8 @@ class PromptBuilder:
         messages, variables, _ = control.escaped(typed)
         tools = control.escaped_tools(chat.tools) if chat.tools else []
         for given, message in zip(chat.messages, messages, strict=True):
-            self._complete_escapes(given, message, control)
+            if message["role"] == "assistant":
+                self._complete_escapes(given, message, control)
         prefill = self._prefill_of(chat, control) if chat.prefill else None
         thinking = self._thinking(chat, prefill)
         variables = self._variables(chat, thinking, variables)
@@ -65,8 +66,8 @@ class PromptBuilder:
         return Rendering(text + added, unescaped(opening + added), held)
 
     def _complete_escapes(self, given: Json, message: Json, control: ControlTokens) -> None:
-        """Suit an escaped message to what this template does with it."""
-        if message["role"] == "assistant" and (thought := self._past_thought):
+        """Suit an assistant's escaped message to what this template does with it."""
+        if thought := self._past_thought:
             # The template itself takes a leading thought out of the answer, so it must find those two tags.
             start, end = thought.open[0].strip(), thought.close[0].strip()
             before, opened, rest = given["content"].partition(start)
@@ -93,7 +94,7 @@ class PromptBuilder:
             return chat.thinking
         if chat.effort or (prefill and (prefill.get("reasoning_content") or self._start_tag(prefill))):
             return True
-        return self._settings.default_thinking
+        return self._default_thinking
 
     def _variables(self, chat: Chat, thinking: bool | None, requested: Json) -> Json:
         variables: Json = dict(self._thought.on) if thinking and self._thought else {}

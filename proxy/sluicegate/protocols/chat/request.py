@@ -1,8 +1,8 @@
 """OpenAI's Chat Completions request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Required, TypedDict
 
-from pydantic import Field
+from pydantic import Field, with_config
 
 from sluicegate.core.errors import invalid, refusal
 from sluicegate.core.request import Chat, Json, past_call
@@ -20,35 +20,46 @@ class _Part(Part):
     thinking: str | Listed[_Part] | None = None
 
 
-class _PastFunction(Echo):
-    name: str
-    arguments: str | Json | None = None
+# An agent sends these by the hundred, and a mapping is several times cheaper to make than a model.
+class _PastFunction(TypedDict, total=False):
+    name: Required[str]
+    arguments: str | Json | None
 
 
-class _PastCall(Echo):
-    id: str | None = None
-    function: _PastFunction
+class _PastCall(TypedDict, total=False):
+    id: str | None
+    function: Required[_PastFunction]
 
 
-class _Message(Echo):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Listed[_Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: Listed[_PastCall] | None = None
-    tool_call_id: str | None = None
-    refusal: str | None = None
-    audio: Any = None
-    images: Any = None
-    function_call: _PastFunction | None = None
+@with_config(extra="ignore")
+class _Message(TypedDict, total=False):
+    role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
+    content: str | Listed[_Part] | None
+    name: str | None
+    reasoning_content: str | None
+    reasoning: str | None
+    tool_calls: Listed[_PastCall] | None
+    tool_call_id: str | None
+    refusal: str | None
+    audio: Any
+    images: Any
+    function_call: _PastFunction | None
 
 
-class _Function(Echo):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
+class _Function(TypedDict, total=False):
+    name: Required[ToolName]
+    description: str | None
+    parameters: Json | None
+    strict: bool | None
+
+
+class _Tool(TypedDict):
+    function: _Function
+
+
+class _Declared(Echo):
+    tools: Listed[_Tool]
+    functions: Listed[_Function]
 
 
 class _Name(Echo):
@@ -114,11 +125,13 @@ class ChatRequest(Request):
     def _tools(self) -> list[Json]:
         if self.tools and self.functions:
             raise invalid("functions", "cannot be sent along with tools")
-        tools = []
-        for position, function in enumerate(self.functions or ()):
-            read_part(_Function, function, f"functions.{position}")
-            tools.append({"type": "function", "function": function})
-        return tools or [_tool(position, tool) for position, tool in enumerate(self.tools or ())]
+        tools, functions = self.tools or [], self.functions or []
+        for position, tool in enumerate(tools):
+            if tool.get("type") != "function":
+                raise refusal(f"tools.{position}.type", "only function tools are supported")
+        if tools or functions:
+            read_part(_Declared, {"tools": tools, "functions": functions}, "")
+        return tools or [{"type": "function", "function": function} for function in functions]
 
     def _choose_tools(self, chat: Chat) -> None:
         match self.tool_choice or self.function_call:
@@ -139,27 +152,29 @@ class ChatRequest(Request):
 
 def _message(position: int, message: _Message, attachments: Attachments) -> Json:
     checkpoint()
-    for name in ("audio", "images"):
-        if getattr(message, name):
-            raise refusal(f"messages.{position}.{name}", "this field is not supported")
-    content, thought = message.content or message.refusal or "", ""
+    role = message["role"]
+    if message.get("audio") or message.get("images"):
+        name = "audio" if message.get("audio") else "images"
+        raise refusal(f"messages.{position}.{name}", "this field is not supported")
+    content, thought = message.get("content") or message.get("refusal") or "", ""
     if not isinstance(content, str):
-        content, thought = _texts(
-            content, f"messages.{position}.content", message.role == "assistant", attachments
-        )
-    neutral: Json = {"role": "tool" if message.role == "function" else message.role, "content": content}
-    if message.name:
-        neutral["name"] = message.name
-    if reasoning := message.reasoning_content or message.reasoning or thought:
+        content, thought = _texts(content, f"messages.{position}.content", role == "assistant", attachments)
+    neutral: Json = {"role": "tool" if role == "function" else role, "content": content}
+    if speaker := message.get("name"):
+        neutral["name"] = speaker
+    if reasoning := message.get("reasoning_content") or message.get("reasoning") or thought:
         neutral["reasoning_content"] = reasoning
-    if message.tool_call_id:
-        neutral["tool_call_id"] = message.tool_call_id
-    elif message.role == "function":  # the older form, where a result follows its call and neither has an id
+    if call_id := message.get("tool_call_id"):
+        neutral["tool_call_id"] = call_id
+    elif role == "function":  # the older form, where a result follows its call and neither has an id
         neutral["tool_call_id"] = f"call_{position - 1}_0"
-    if calls := message.tool_calls or (message.function_call and [_PastCall(function=message.function_call)]):
+    older = message.get("function_call")
+    if calls := message.get("tool_calls") or (older and [_PastCall(function=older)]):
         neutral["tool_calls"] = [
             past_call(
-                call.id or f"call_{position}_{number}", call.function.name, call.function.arguments or {}
+                call.get("id") or f"call_{position}_{number}",
+                call["function"]["name"],
+                call["function"].get("arguments") or {},
             )
             for number, call in enumerate(calls)
         ]
@@ -178,11 +193,3 @@ def _texts(parts: list[_Part], param: str, may_think: bool, attachments: Attachm
         else:
             texts.append(part.said(f"{param}.{number}", attachments))
     return joined(texts), "\n".join(thoughts)
-
-
-def _tool(position: int, tool: Json) -> Json:
-    checkpoint()
-    if tool.get("type") != "function":
-        raise refusal(f"tools.{position}.type", "only function tools are supported")
-    read_part(_Function, tool.get("function"), f"tools.{position}.function")
-    return tool

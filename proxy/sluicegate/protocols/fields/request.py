@@ -12,6 +12,7 @@ from .sampling import Sampling
 from .thinking import Thinking
 
 _TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+_THINKING_FIELDS, _ANSWER_FIELDS = frozenset(Thinking.model_fields), frozenset(Answer.model_fields)
 
 
 class Request(Sampling, Thinking, Answer):
@@ -39,7 +40,7 @@ class Request(Sampling, Thinking, Answer):
             [],
             self.model,
             variables=documents | (self.chat_template_kwargs or {}),
-            max_tokens=first_given(*(limit for limit in (*limits, self.max_new_tokens) if limit != -1)),
+            max_tokens=first_given(*[limit for limit in (*limits, self.max_new_tokens) if limit != -1]),
             stop=[text for text in (*stop, *(self.stop_sequences or ())) if text],
             stop_token_ids=self.stop_token_ids or [],
             affinity_key=self.prompt_cache_key or self.session_id or None,
@@ -48,5 +49,8 @@ class Request(Sampling, Thinking, Answer):
         )
 
     def finish(self, chat: Chat) -> None:
-        self.set_thinking(chat)
-        self.constrain(chat)
+        given = self.model_fields_set
+        if chat.effort or not given.isdisjoint(_THINKING_FIELDS):
+            self.set_thinking(chat)
+        if not given.isdisjoint(_ANSWER_FIELDS):
+            self.constrain(chat)

@@ -43,7 +43,8 @@ class Sampling(Fields):
 
     def sampling(self) -> Json:
         """With those that are some backend's own. The backend that gets the request may refuse them."""
-        given = {name: getattr(self, name) for name in SAMPLING_FIELDS}
+        common = self.model_fields_set.intersection(SAMPLING_FIELDS)
+        given = {name: getattr(self, name) for name in sorted(common)}
         given["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         for name, value in (self.model_extra or {}).items():
             if name in OWN_FIELDS and value is not None:

@@ -104,8 +104,9 @@ def _unknown(fields: Fields, prefix: str) -> Iterator[tuple[str, Mapping[str, st
             yield prefix + name[:64], _known_names(type(fields), not prefix)
         elif value not in _NEUTRAL.get(name, _EMPTY):
             raise refusal(name, "this field is not supported")
-    for name, value in vars(fields).items():
-        if isinstance(value, Fields):
+    values = vars(fields)
+    for name in sorted(values.keys() & fields.model_fields_set):
+        if isinstance(value := values[name], Fields):
             yield from _unknown(value, f"{prefix}{name}.")
 
 

@@ -5,7 +5,7 @@ are answered here. A property test holds these answers to the stock sandbox's.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from datetime import datetime
 from types import BuiltinMethodType, MethodType
@@ -73,6 +73,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Compiles the tree, changing it, into a function from variables to text."""
         template: Template = self.from_string(Instrumenter().visit(tree).set_environment(self))
         return lambda variables: template.render({**variables, _WRITTEN: _Written()})
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> dict[str, Any]:
+        """Jinja's own is a chain of mappings, which is slow to copy for each render."""
+        return {**self.globals, **(d or {})}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if self.allows_mutation:
