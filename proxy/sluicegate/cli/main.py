@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -115,7 +116,17 @@ def _command(options: argparse.Namespace) -> Coroutine[Any, Any, int | None]:
         return replay_file(settings, options.file)
     if hasattr(signal, "SIGHUP"):  # it means "reload", and must not end a proxy that is still starting
         signal.signal(signal.SIGHUP, lambda *_: None)
+    _import_lazily("aiohttp.web", "prometheus_client")
     return serve(settings)
+
+
+def _import_lazily(*modules: str) -> None:
+    """Each gathers the names of its whole package. The parts that a server never uses would take 7 MB."""
+    mode = sys.get_lazy_imports()
+    sys.set_lazy_imports("all")
+    for module in modules:
+        import_module(module)
+    sys.set_lazy_imports(mode)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from importlib import import_module
 
 import aiohttp
 from yarl import URL
@@ -27,6 +28,7 @@ async def fetch_media(
                 raise refusal(
                     link.param, "this host is not in the setting media_hosts, so send the data itself"
                 )
+        await asyncio.to_thread(import_module, "aiohttp.client")  # slow at first, as it loads certificates
         async with asyncio.timeout(settings.media_timeout), _session() as session:
             fetcher = _Fetcher(session, settings, claim)
             for link in links:
