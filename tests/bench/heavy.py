@@ -15,6 +15,7 @@ SLOW_TEMPLATE = (
     "{% for _ in range(steps | default(0)) %}{% for _ in range(1000) %}{% endfor %}{% endfor %}"
     + (TEMPLATES / "always_thinks.jinja").read_text()
 )
+REFERRING_SCHEMA = {"$defs": {"answer": {"type": "object"}}, "$ref": "#/$defs/answer"}
 
 
 @dataclass
@@ -95,12 +96,14 @@ EXTREMES = {
     "the longest history": (lambda: agent(22), 200),
     "the longest message": (lambda: chat("x" * 15 * MIB), 200),
     "the longest message, with an emoji": (lambda: chat("x" * 15 * MIB + "🙂"), 200),
+    "the longest code, with an emoji": (lambda: chat(SOURCE * 900 + "🙂"), 200),
     "the most messages": (lambda: chat(messages=turns(80_000)), 200),
     "the most tools and choices": (lambda: chat(tools=tools(2048), n=64), 200),
     "the most token ids, relayed": (lambda: request("/v1/completions", prompt=list(range(1_900_000))), 200),
     "the most mistakes": (lambda: chat(messages=[{}] * 120_000), 400),
     "a schema with no end": (endless_schema, 502),
     "too long a prompt": (lambda: chat("x" * 20 * MIB), 413),
+    "the largest body, with an emoji": (lambda: chat("x" * 31 * MIB + "🙂"), 413),
     "too many bytes": (lambda: Request(b" " * 64 * MIB), 413),
     "1 GiB when unpacked": (packed_gibibyte, 413),
     "too many values": (lambda: Request(b'{"messages": [' + b"[]," * 10_000_000 + b"[]]}"), 413),

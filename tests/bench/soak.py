@@ -7,12 +7,14 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import os
 import re
 import resource
 import socket
 import statistics
 import sys
 import time
+from asyncio.subprocess import DEVNULL, PIPE
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +25,7 @@ from aiohttp import web
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from heavy import EXTREMES, KINDS, SLOW_TEMPLATE, chat
+from heavy import EXTREMES, KINDS, REFERRING_SCHEMA, SLOW_TEMPLATE, answer_in, chat
 
 from support.backend import Ask, LlamaCpp
 from support.proxy import THINKING_OFF, WEATHER, Proxy, Result, eventually
@@ -86,10 +88,16 @@ class Replica(LlamaCpp):
 
 
 async def run_replica(model, port):
+    os.nice(0 if model == "clock" else 10)  # they stand for other machines
     replica = Replica(SLOW_TEMPLATE if model == "slow" else "always_thinks", model, context=1 << 25)
     replica.port, replica.script, replica.has_sight = int(port), replica.steps, True
     await replica.start()
     await asyncio.to_thread(sys.stdin.read)  # so that it cannot outlive the soak
+
+
+def cpu_seconds(pid):
+    """Without that of its children, to the nanosecond."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 class Child:
@@ -98,7 +106,7 @@ class Child:
 
     async def __aenter__(self):
         self.process = await asyncio.create_subprocess_exec(
-            sys.executable, *self.arguments, stdin=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.DEVNULL
+            sys.executable, *self.arguments, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
         )
         return self
 
@@ -107,13 +115,13 @@ class Child:
             self.process.kill()
         await self.process.wait()
 
-    def mebibytes(self):
-        """Resident, with its child processes."""
-        return sum(int(fields[21]) for fields in self._family()) * resource.getpagesize() / MIB
+    def mebibytes(self, alone=False):
+        """Resident, with its child processes unless `alone`."""
+        family = (fields for fields in self._family() if not alone or int(fields[1]) != self.process.pid)
+        return sum(int(fields[21]) for fields in family) * resource.getpagesize() / MIB
 
     def cpu_seconds(self):
-        """Its own, to the nanosecond."""
-        return time.clock_gettime(~self.process.pid << 3 | 2)
+        return cpu_seconds(self.process.pid)
 
     def _family(self):
         pid = str(self.process.pid)
@@ -208,33 +216,40 @@ async def post(proxy, request):
 class Watch:
     pause: float = 0  # the longest in another stream
     busy_pause: float = 0  # the same by the proxy's CPU time, to which other programs add less
-    ticks: int = 0
+
+
+async def run_watcher(url, pid):
+    """In a process of its own, so that sending the heavy requests cannot look like a pause of the proxy's."""
+    watch, body = Watch(), chat("Tick", model="clock", stream=True).body
+    is_over = asyncio.create_task(asyncio.to_thread(sys.stdin.read))
+    async with (
+        aiohttp.ClientSession() as http,
+        http.post(url + "/v1/chat/completions", data=body) as response,
+    ):
+        await response.content.readany()
+        print(flush=True)
+        last, last_cpu = time.monotonic(), cpu_seconds(int(pid))
+        async for _ in response.content.iter_any():
+            gap, cpu = -last + (last := time.monotonic()), -last_cpu + (last_cpu := cpu_seconds(int(pid)))
+            watch.pause, watch.busy_pause = max(watch.pause, gap), max(watch.busy_pause, min(gap, cpu))
+            if is_over.done():
+                return print(watch.pause, watch.busy_pause)
 
 
 @contextlib.asynccontextmanager
 async def another_stream(proxy, program):
-    watch, body = Watch(), chat("Tick", model="clock", stream=True).body
-
-    async def listen():
-        async with proxy.http.post(proxy.url + "/v1/chat/completions", data=body) as response:
-            last, last_cpu = time.monotonic(), program.cpu_seconds()
-            async for _ in response.content.iter_any():
-                gap, cpu = -last + (last := time.monotonic()), -last_cpu + (last_cpu := program.cpu_seconds())
-                watch.pause, watch.busy_pause = max(watch.pause, gap), max(watch.busy_pause, min(gap, cpu))
-                watch.ticks += 1
-
-    listening = asyncio.create_task(listen())
-    await eventually(lambda: watch.ticks)
-    yield watch
-    seen = watch.ticks
-    await eventually(lambda: watch.ticks > seen)
-    listening.cancel()
+    watch = Watch()
+    async with Child(__file__, "--watch", proxy.url, program.process.pid) as watcher:
+        await watcher.process.stdout.readline()
+        yield watch
+        watcher.process.stdin.close()
+        watch.pause, watch.busy_pause = map(float, (await watcher.process.stdout.readline()).split())
 
 
 async def cost(proxy, program, request):
     """The median CPU time of a request, with no other stream, and its status."""
     costs = []
-    while len(costs) < 3 or (len(costs) < 15 and sum(costs) < 0.2):
+    while len(costs) < 5 or (len(costs) < 15 and sum(costs) < 0.2):
         # New tools each time, since the proxy remembers a small set and not a large one.
         fresh = replace(request, body=request.body.replace(b'"line"', b'"l%03d"' % len(costs)))
         before = program.cpu_seconds()
@@ -307,19 +322,21 @@ async def all_at_once(proxy, program, requests):
 async def neighbours(proxy, program, match):
     kinds = {name: (make(1), make(10)) for name, make in KINDS.items() if match in name}
     extremes = {name: (make(), status) for name, (make, status) in EXTREMES.items() if match in name}
-    for usual, _ in kinds.values():  # so that what is loaded on first use is there before
+    # So that what is loaded on first use is there before, as are the two workers that stay.
+    for usual in (*(usual for usual, _ in kinds.values()), answer_in(REFERRING_SCHEMA)):
         await post(proxy, usual)
     await asyncio.sleep(3)
-    before = program.mebibytes()
+    before = program.mebibytes(), program.mebibytes(alone=True)
     checks = await each_kind(proxy, program, kinds, extremes)
     heavy = [large for _, large in kinds.values()] + [request for request, _ in extremes.values()]
     checks += await all_at_once(proxy, program, heavy)
     await asyncio.sleep(5)
-    after = program.mebibytes()
-    return [
-        *checks,
-        report(after <= MOST_GROWTH * before, f"memory: {before:.0f} MiB before, {after:.0f} after"),
-    ]
+    after = program.mebibytes(), program.mebibytes(alone=True)
+    for whose, was, now in zip(("with its workers", "of the proxy alone"), before, after, strict=True):
+        checks.append(
+            report(now <= MOST_GROWTH * was, f"memory {whose}: {was:.0f} MiB before, {now:.0f} after")
+        )
+    return checks
 
 
 async def main(options):
@@ -352,10 +369,13 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=15_000, help="0 runs only the large requests")
     parser.add_argument("--match", default="", help="only the large requests whose names hold this")
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--max-seconds", type=float, default=230)
+    parser.add_argument("--max-seconds", type=float, default=300)
     parser.add_argument("--replica", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--watch", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.replica:
         uvloop.run(run_replica(*options.replica))
+    elif options.watch:
+        uvloop.run(run_watcher(*options.watch))
     else:
         sys.exit(0 if uvloop.run(main(options)) else 1)

@@ -50,6 +50,17 @@ async def test_a_body_past_the_limit_is_refused_however_it_comes(start, cleanup)
     await settled(proxy)
 
 
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+async def test_a_body_of_many_blocks_arrives_whole(start_backend, start_proxy, monkeypatch, encoding):
+    monkeypatch.setattr("sluicegate.server.body._BLOCK_BYTES", 1000)
+    proxy = await start_proxy(backend := await start_backend(context=10_000_000))
+    text = " ".join(map(str, range(100_000)))
+    body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
+    data, headers = gzip.compress(body) if encoding == "gzip" else body, {"Content-Encoding": encoding}
+    assert (await proxy.http.post(proxy.url + "/v1/chat/completions", data=data, headers=headers)).ok
+    assert text in backend.asks[0].prompt
+
+
 async def test_a_packed_body_is_read_or_refused_with_the_reason(start):
     _, proxy = await start()
     body = json.dumps({"messages": QUESTION}).encode()

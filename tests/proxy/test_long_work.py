@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import threading
 
@@ -16,6 +17,7 @@ from sluicegate.core.work import (
     compute,
 )
 from sluicegate.generation.validation import checker
+from sluicegate.server import many_values
 from sluicegate_handlers.pattern_time import Allowance
 from support.backend.base import TEMPLATES
 from support.proxy import eventually
@@ -99,6 +101,27 @@ async def test_rendering_delays_nobody_and_stops_when_its_client_leaves(start):
         assert ((await proxy.chat()).content, slow.done()) == ("ok", False)
     await settled(proxy, backend)
     assert await are_threads_free()
+
+
+@pytest.mark.parametrize("slow_one_leaves", [True, False])
+async def test_requests_with_a_great_many_values_go_one_at_a_time_but_not_for_ever(
+    start, monkeypatch, slow_one_leaves
+):
+    monkeypatch.setattr(many_values, "_LONGEST_WAIT", 600 if slow_one_leaves else 0.1)
+    monkeypatch.setattr("sluicegate.server.chat.MANY_VALUES", 100)
+    backend, proxy = await start(LOOPING, template_timeout=600)
+    commas = {"user": "1," * 150_000}
+    many, thresholds = commas | {"metadata": {"rows": [0] * 200}}, gc.get_threshold()
+    async with meanwhile(proxy.chat(**many, **FOR_EVER)) as (slow,):
+        await eventually(lambda: gc.get_threshold() != thresholds)
+        behind = asyncio.create_task(proxy.chat(**many))
+        assert (await proxy.chat(**commas)).content == "ok"  # those in a text are no values
+        if slow_one_leaves:
+            assert not behind.done()
+            slow.cancel()
+        assert (await behind).content == "ok"
+    await settled(proxy, backend)
+    assert gc.get_threshold() == thresholds
 
 
 async def test_rendering_stops_at_shutdown(start):

@@ -56,6 +56,15 @@ async def test_typed_text_stays_text_whatever_the_template_does_to_it(start, kin
     assert "user\n<|over|>" in backend.asks[0].prompt.replace("\u2060", "")
 
 
+@pytest.mark.parametrize("before", range(80, 102, 3))
+async def test_a_typed_token_stays_text_where_a_long_prompt_is_cut_for_scanning(start, monkeypatch, before):
+    monkeypatch.setattr(control_tokens, "_STEP", 120)
+    backend, proxy = await start(PLAIN)
+    typed = "x" * before + "<|unused|>" + "[a]" * 200
+    await proxy.chat(messages=[{"role": "user", "content": typed}])
+    assert real_tokens(backend) == OWN and typed in backend.asks[0].prompt
+
+
 async def test_a_key_that_the_template_makes_into_a_tag_stays_text(start):
     tags = "{% for call in message.tool_calls or [] %}{% for key, value in call.function.arguments.items() %}"
     tags += "<{{ key }}>{{ value }}{% endfor %}{% endfor %}{{ message.content"

@@ -25,6 +25,8 @@ def render(source: str, tools: list[dict[str, Any]] | None = None, **variables: 
         ("{{ 'ü' | tojson(ensure_ascii=true) }}", '"\\u00fc"'),
         ("{{ {'b': 1, 'a': 2} | tojson(separators=[',', ':'], sort_keys=true) }}", '{"a":2,"b":1}'),
         ("{{ [1] | tojson(indent=2) }}", "[\n  1\n]"),
+        ("{{ [{'b': 'ü', 'a': 1}, [2], none] | tojson(sort_keys=true) }}", '[{"a": 1, "b": "ü"}, [2], null]'),
+        ("{{ [{}, {}] | tojson(separators=[';', ':']) }}{{ [{}] | tojson(indent=0) }}", "[{};{}][\n{}\n]"),
         ("{{ messages | map(attribute='role') | tojson }}", '["user"]'),
         ("{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}", "01"),
         ("{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}", "21"),

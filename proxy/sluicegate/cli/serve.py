@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from sluicegate.core import allocator
 from sluicegate.core.errors import SetupError
-from sluicegate.core.memory import tune_allocator
 from sluicegate.core.settings import Settings
 from sluicegate.server.admission import CONNECTIONS
 from sluicegate.server.app import Service
@@ -52,7 +52,7 @@ async def until_signal() -> None:
 
 async def serve(settings: Settings) -> None:
     allow_open_files()
-    tune_allocator()
+    allocator.tune()
     sys.setswitchinterval(0.0005)  # how long the event loop waits for a thread to yield, at each socket
     with logs.never_blocking():
         await _serve(settings)

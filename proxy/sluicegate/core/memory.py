@@ -1,8 +1,5 @@
-"""Estimates the memory that a request's data takes, and gives freed memory back to the system."""
+"""Estimates the memory that a request's data takes."""
 
-import ctypes
-import gc
-import platform
 import random
 import re
 from collections.abc import Iterator
@@ -15,15 +12,11 @@ MAX_VALUES = 250_000  # in a request's JSON
 STEP_BYTES = 1 << 17
 SMALL_BYTES = 1 << 12  # JSON of this size is not worth sampling, or thinning out
 _HUGE_BYTES = 1 << 21
+_SLOW_COPY_BYTES = 1 << 24
 _VALUE_BYTES = 90  # a Python object, and its place in a list or a mapping
 _NO_MARKS = bytes(set(range(256)) - set(b",[{"))
 _ESCAPED_PAIR = re.compile(rb"\\u[dD]")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_THRESHOLDS = gc.get_threshold()
-_MOST_POSTPONED = 200  # lesser collections; or one such request after another would keep garbage for ever
 _SAMPLING_STEPS = (23, 29, 31, 37, 41, 43, 47, 53)
-_postponers: set[object] = set()
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 class Account(Protocol):
@@ -51,7 +44,7 @@ class Weight:
             return cls(len(json), 4, marks_in(json))
         is_wide = b"\xf0" in json or b"\xf3" in json or b"\xf4" in json
         if len(json) > LARGE_REQUEST_BYTES and not is_wide:
-            is_wide = any(map(_ESCAPED_PAIR.search, steps(json)))
+            is_wide = any(b"\\" in step and _ESCAPED_PAIR.search(step) for step in steps(json))
         width = 4 if is_wide else 1 if len(json) <= LARGE_REQUEST_BYTES and json.isascii() else 2
         step = _SAMPLING_STEPS[random.getrandbits(3)]  # so that no pattern hides from it
         return cls(len(json), width, marks_in(json[random.getrandbits(8) % step :: step]) * step)
@@ -64,6 +57,10 @@ class Weight:
     def to_parse(self) -> int:
         return self.size if self.size > _HUGE_BYTES else 0
 
+    def slow_copy(self, text_size: int) -> int:
+        """The size of one copy of the text, if making it could hold up other replies."""
+        return size if (size := text_size * self.width) > _SLOW_COPY_BYTES else 0
+
     def to_render(self, text_size: int) -> int:
         """Escaping, the template and encoding each make copies."""
         return text_size * (3 * self.width + 2) if text_size > _HUGE_BYTES else 0
@@ -74,30 +71,3 @@ def steps(data: bytes) -> Iterator[bytes]:
     for start in range(0, len(data), STEP_BYTES):
         checkpoint()
         yield data[start : start + STEP_BYTES]
-
-
-def postpone_full_collections(owner: object) -> None:
-    """For while a great many objects are alive. The collector would stop everything to walk them all."""
-    if not _postponers:
-        gc.set_threshold(*_THRESHOLDS[:2], gc.get_count()[2] + _MOST_POSTPONED)
-    _postponers.add(owner)
-
-
-def allow_full_collections(owner: object) -> None:
-    if owner in _postponers:
-        _postponers.remove(owner)
-        if not _postponers:
-            gc.set_threshold(*_THRESHOLDS)
-
-
-def tune_allocator() -> None:
-    """Left alone, glibc keeps freed blocks of up to 32 MiB, in a separate heap for each thread."""
-    if _GLIBC:
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
-
-
-def give_back() -> None:
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)

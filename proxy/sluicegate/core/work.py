@@ -12,6 +12,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from time import monotonic, thread_time
 
+from . import allocator
+
 LARGE_REQUEST_BYTES = 1 << 18
 HEAVY_BYTES = 1 << 24
 _LOOP_SECONDS = 0.005  # for which one piece of work, or one burst of requests, may keep the event loop
@@ -103,9 +105,14 @@ def after_checkpoint[Value](value: Value) -> Value:
 
 
 async def compute[Result](
-    size: int, work: Callable[..., Result], *arguments: object, seconds: float = math.inf
+    size: int, work: Callable[..., Result], *arguments: object, seconds: float = math.inf, room: int = 0
 ) -> Result:
-    """`size` is that of the input, in bytes. Work that calls `checkpoint` must be safe to run again."""
+    """`size` is that of the input, in bytes. Work that calls `checkpoint` must be safe to run again.
+
+    `room` is the memory to have ready, for work that copies a very long text.
+    """
+    if room:
+        work, arguments = _with_room, (room, work, *arguments)
     if size <= LARGE_REQUEST_BYTES:
         try:
             return _Run(min(seconds, _LOOP_SECONDS))(work, arguments)
@@ -120,6 +127,11 @@ async def compute[Result](
         finally:
             _long_runs.remove(run)
     return await _Run(seconds).on(_HEAVY_THREAD, work, arguments)
+
+
+def _with_room[Result](size: int, work: Callable[..., Result], *arguments: object) -> Result:
+    allocator.make_room(size)
+    return work(*arguments)
 
 
 async def apart[Result](work: Callable[..., Result], *arguments: object, seconds: float) -> Result:

@@ -37,7 +37,7 @@ class Choice:
         self.usage = Usage()  # the driver knows the prompt's part of it
         self.has_begun = False  # some token has come
         self._setup, self._contract, self._observer = setup, contract, observer
-        self._tools = contract.schemas if contract else chat.schemas()
+        self._tools = setup.schemas or chat.schemas()
         self._turn = Turn(setup.control, chat)
         hold = format.hold(self._tools, setup.opening) if setup.held else None
         self._parser: ReplyParser = hold or format.parser(self._tools, setup.opening)

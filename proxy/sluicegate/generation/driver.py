@@ -14,6 +14,7 @@ from sluicegate.core.token import Token
 from sluicegate.routing.lease import Lease
 from sluicegate.routing.replica import Replica
 from sluicegate.telemetry.observer import Observer
+from sluicegate_handlers.events import Tools
 
 from .capture.recording import RecordedChoice, Recording
 from .choice import Choice
@@ -35,6 +36,7 @@ class ReplyContext:
     """What the choices of one chat request share."""
 
     chat: Chat
+    schemas: Tools
     contract: Contract | None
     prompts: Prompts
     settings: Settings
@@ -112,7 +114,14 @@ class Driver:
         if not (self.choice and self.choice.has_begun):
             format, limit = model.format_with(backend.control), request.settings.max_withheld_bytes
             setup = Setup(
-                request.chat, format, backend.control, prompt.opening, prompt.held, model.settings, limit
+                request.chat,
+                format,
+                backend.control,
+                prompt.opening,
+                prompt.held,
+                model.settings,
+                limit,
+                request.schemas,
             )
             request.observer.serves(model.name, format.name)
             self.choice, self._prompt = self._new_choice(setup, prompt), prompt

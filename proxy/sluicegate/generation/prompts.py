@@ -98,9 +98,10 @@ class Prompts:
         text_size = max(0, self._weight.size - sum([len(one.base64) for one in chat.media]))
         if working := self._weight.to_render(text_size):
             self._account.hold(work=working)
+        room = 3 * self._weight.slow_copy(text_size)
         try:
             rendering = await compute(
-                text_size, model.render, chat, backend.control, seconds=self._max_seconds
+                text_size, model.render, chat, backend.control, seconds=self._max_seconds, room=room
             )
         except OutOfTime:
             problem = f"the chat template needs more than {self._max_seconds:g} s for this request"

@@ -7,6 +7,7 @@ from sluicegate.core.request import Chat, Constraint, Json
 from sluicegate.core.settings import ModelSettings
 from sluicegate.model.prompt.control_tokens import ControlTokens
 from sluicegate_handlers import ReplyFormat
+from sluicegate_handlers.events import Tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Setup:
     held: bool  # the proxy closed a thought there, and the model may think all the same
     settings: ModelSettings
     max_withheld_bytes: int
+    schemas: Tools | None = None  # the chat's, if its choices share them
 
 
 class Phase(Enum):

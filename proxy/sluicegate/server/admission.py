@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
-from sluicegate.core import memory
+from sluicegate.core import allocator
 from sluicegate.core.errors import ApiError, invalid, shutting_down
 from sluicegate.core.settings import Settings
 from sluicegate.core.settings.limits import OWN_MEMORY_BYTES
@@ -16,6 +16,7 @@ from sluicegate.telemetry import logs
 from sluicegate.telemetry.metrics import Metrics
 
 from .connections import Connections, stream_limit
+from .many_values import ManyValues
 
 _STREAM_BYTES = 40_000  # two sockets, a parser, and the tasks that join them
 # Large requests leave room for ordinary ones, and those leave room for replies to grow.
@@ -67,7 +68,7 @@ class Admission:
         self.idle = asyncio.Event()
         self.idle.set()
         self.is_draining = False
-        self.turns = Turns()
+        self.turns, self.many_values = Turns(), ManyValues()
         self.connections = Connections(settings, self.turns)
         self.reconfigure(settings)
         self._streams = self._body_bytes = self._bytes = 0
@@ -153,7 +154,7 @@ class Admission:
         self._bytes -= ticket.bytes
         self._has_freed = True
         ticket.reply_bytes = None
-        memory.allow_full_collections(ticket)
+        self.many_values.leave(ticket)
         if not self.active:
             self.idle.set()
 
@@ -179,7 +180,8 @@ class Admission:
                         self._peak = 0
                         gc.collect()  # with nobody to stall; the few objects that it frees pin whole arenas
                     self._has_freed = False
-                    await asyncio.to_thread(memory.give_back)
+                    if not await asyncio.to_thread(allocator.give_back):
+                        self._has_freed = True
 
         task = asyncio.create_task(sweep())
         yield

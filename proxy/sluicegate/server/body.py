@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import itertools
 import zlib
 from collections.abc import Iterator
 from compression import zstd
@@ -12,11 +11,13 @@ from aiohttp import web
 from sluicegate.core.errors import ApiError
 from sluicegate.core.memory import MAX_VALUES, STEP_BYTES, marks_in, steps
 from sluicegate.core.settings import Settings
-from sluicegate.core.work import checkpoint, compute
+from sluicegate.core.work import LARGE_REQUEST_BYTES, checkpoint, compute
 
 from .admission import Ticket
+from .many_values import MANY_VALUES
 
 _EITHER_HEADER = 32
+_BLOCK_BYTES = 1 << 22
 _PACKED_STEP_BYTES = 1 << 10  # which deflate can make a thousand times as large
 
 
@@ -46,15 +47,35 @@ def fingerprint_of(body: bytes) -> int:
 
 async def _received(request: web.Request, settings: Settings, ticket: Ticket) -> bytes:
     """`request.read()` would keep the body for as long as its connection then stays idle."""
-    body, content = io.BytesIO(), request.content
+    body, content = _Growing(settings.max_body_bytes), request.content
+    is_large = (request.content_length or 0) > LARGE_REQUEST_BYTES
     while not content.at_eof():
+        if is_large or body.size > LARGE_REQUEST_BYTES:  # or many uploads would fill each turn of the loop
+            await ticket.admission.turns.take()
         if not (piece := content.read_nowait()):
             async with asyncio.timeout(settings.idle_timeout):
                 piece = await content.readany()
-        _check_size(size := body.tell() + len(piece), settings.max_body_bytes)
-        ticket.admission.claim_body(ticket, size)
-        body.write(piece)
-    return body.getvalue()
+        body.add(piece)
+        ticket.admission.claim_body(ticket, body.size)
+    return await compute(body.size, body.whole) if body.size > _BLOCK_BYTES else body.whole()
+
+
+class _Growing:
+    """A body, in blocks. Other threads run while those are joined, but not while one buffer is moved."""
+
+    def __init__(self, limit: int) -> None:
+        self.size, self._limit = 0, limit
+        self._blocks = [io.BytesIO()]
+
+    def add(self, piece: bytes) -> None:
+        self.size += len(piece)
+        _check_size(self.size, self._limit)
+        if self._blocks[-1].tell() > _BLOCK_BYTES:
+            self._blocks.append(io.BytesIO())
+        self._blocks[-1].write(piece)
+
+    def whole(self) -> bytes:
+        return b"".join(map(io.BytesIO.getvalue, self._blocks))
 
 
 def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:
@@ -62,15 +83,14 @@ def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding not in ("gzip", "deflate", "zstd"):
         problem = "Content-Encoding can be gzip, deflate or zstd"
         raise ApiError(problem, status=415, code="unsupported_encoding")
-    unpacked = io.BytesIO()
+    unpacked = _Growing(limit)
     try:
         for piece in _from_zstd(body) if encoding == "zstd" else _inflated(body):
             checkpoint()
-            _check_size(unpacked.tell() + len(piece), limit)
-            unpacked.write(piece)
+            unpacked.add(piece)
     except zlib.error, zstd.ZstdError, EOFError:
         raise ApiError("the request's body cannot be unpacked", code="invalid_body") from None
-    return unpacked.getvalue()
+    return unpacked.whole()
 
 
 def _from_zstd(body: bytes) -> Iterator[bytes]:
@@ -102,14 +122,24 @@ def _too_large(message: str) -> ApiError:
     return ApiError(message, status=413, code="request_too_large")
 
 
-def check_values(body: bytes) -> None:
-    """Parsing costs by the value, not by the byte, and no other thread can run meanwhile."""
-    if len(body) > MAX_VALUES and _too_many(map(marks_in, steps(body))) and _too_many(_values_in_steps(body)):
+def checked_values(body: bytes) -> int:
+    """How many JSON values a large body has, if they are many. It is refused if they are too many.
+
+    Parsing costs by the value, not by the byte, and no other thread can run meanwhile.
+    """
+    if len(body) <= MAX_VALUES or _total(map(marks_in, steps(body)), MANY_VALUES) <= MANY_VALUES:
+        return 0
+    if (values := _total(_values_in_steps(body), MAX_VALUES)) > MAX_VALUES:
         raise _too_large(f"the request has more than {MAX_VALUES} JSON values")
+    return values
 
 
-def _too_many(counts: Iterator[int]) -> bool:
-    return any(total > MAX_VALUES for total in itertools.accumulate(counts))
+def _total(counts: Iterator[int], enough: int) -> int:
+    total = 0
+    for count in counts:
+        if (total := total + count) > enough:
+            break
+    return total
 
 
 def _values_in_steps(body: bytes) -> Iterator[int]:

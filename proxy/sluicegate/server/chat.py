@@ -4,7 +4,6 @@ from compression import zstd
 
 from aiohttp import web
 
-from sluicegate.core import memory
 from sluicegate.core.memory import Weight
 from sluicegate.core.request import Chat
 from sluicegate.core.settings import Settings
@@ -18,12 +17,11 @@ from sluicegate.routing.lease import Lease
 from sluicegate.telemetry.observer import Observer
 
 from .admission import Admission, Ticket
-from .body import check_values, fingerprint_of, read_body
+from .body import checked_values, fingerprint_of, read_body
 from .delivery import Streamed, Whole
 from .json_responses import json_response
+from .many_values import MANY_VALUES
 from .snapshot import Snapshot
-
-_MANY_VALUES = 30_000
 
 
 class ChatRoute:
@@ -36,9 +34,9 @@ class ChatRoute:
         with ticket:
             body = await read_body(request, snapshot.settings, ticket)
             observer.keep_request(body)
-            weight, fingerprint = await compute(len(body), _measured, body)
-            if weight.values > _MANY_VALUES:
-                memory.postpone_full_collections(ticket)
+            values, weight, fingerprint = await compute(len(body), _measured, body)
+            if values > MANY_VALUES:
+                await self._admission.many_values.enter(ticket)
             reply, prompts = await self._read(body, weight, snapshot, ticket, bool(observer.capture))
             del body  # `prompts` has it, if it is needed again
             chat = reply.chat
@@ -54,8 +52,10 @@ class ChatRoute:
                     return json_response(reply.counted(await lease.run(prompts.count)), headers=headers)
                 if contract := Contract.of(chat):
                     await self._checker.refuse_unusable(contract)
-            memory.allow_full_collections(ticket)
-            shared = ReplyContext(chat, contract, prompts, snapshot.settings, self._checker, observer)
+            self._admission.many_values.leave(ticket)
+            shared = ReplyContext(
+                chat, chat.schemas(), contract, prompts, snapshot.settings, self._checker, observer
+            )
             return await (Streamed if reply.stream else Whole)(shared, reply, lease, ticket).deliver(request)
 
     async def _read(
@@ -73,7 +73,8 @@ class ChatRoute:
 
     async def _parse(self, body: bytes, weight: Weight, settings: Settings, ticket: Ticket) -> Reply:
         ticket.hold(parsed=weight.parsed, work=weight.to_parse)
-        reply = await compute(len(body), self._protocol, body, settings)
+        room = weight.slow_copy(len(body)) * 3 // 2  # the text is made narrow at first
+        reply = await compute(len(body), self._protocol, body, settings, room=room)
         ticket.hold(work=0, repeated=reply.kept_bytes)
         # What is fetched is joined, and then written in base64.
         reply.claim = lambda size: ticket.hold(media=ticket.parts.get("media", 0) + 3 * size)
@@ -94,6 +95,5 @@ class ChatRoute:
         return len(body), reread
 
 
-def _measured(body: bytes) -> tuple[Weight, int]:
-    check_values(body)
-    return Weight.of(body), fingerprint_of(body)
+def _measured(body: bytes) -> tuple[int, Weight, int]:
+    return checked_values(body), Weight.of(body), fingerprint_of(body)

@@ -14,7 +14,7 @@ from sluicegate.core.memory import steps
 from sluicegate.core.request import Json
 from sluicegate.core.work import LARGE_REQUEST_BYTES
 
-from .body import check_values
+from .body import checked_values
 
 _RUN = re.compile(rb"(?<=,)(?:\s{0,32}+[0-9]{1,10}+,){16,}+")
 _PREFIX = b"1%011d" % secrets.randbelow(10**11)
@@ -44,7 +44,7 @@ def _parsed(body: bytes) -> tuple[Json, list[bytes]]:
 
     if len(body) > LARGE_REQUEST_BYTES:
         body = b"".join(_RUN.sub(set_aside, step) for step in steps(body))
-    check_values(body)
+    checked_values(body)
     try:
         if isinstance(fields := orjson.loads(body), dict):
             return fields, runs

@@ -35,7 +35,7 @@ _SIMPLE_BYTES = 4096
 
 class Checker:
     def __init__(self) -> None:
-        self._simple, self._trial, self._slow = _Worker(None), _Worker(60), _Worker(1)
+        self._simple, self._trial, self._slow = _Worker(None), _Worker(60), _Worker(1, niceness=5)
         self._verdicts: dict[bytes, str | None] = {}  # by digest, since clients send the same schemas again
         self._queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -89,8 +89,8 @@ class Checker:
 class _Worker:
     """A child process, begun on demand. It is ended after `idle_seconds` without work, to free its memory."""
 
-    def __init__(self, idle_seconds: float | None) -> None:
-        self._idle_seconds = idle_seconds
+    def __init__(self, idle_seconds: float | None, niceness: int = 0) -> None:
+        self._idle_seconds, self._command = idle_seconds, (*_COMMAND, str(niceness))
         self._thread = ThreadPoolExecutor(1, "schemas")  # which waits for its answers
         self._turn = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -125,9 +125,9 @@ class _Worker:
             self._retirement.cancel()
         if self._process and self._process.poll() is not None:
             self._dismiss()
-        # In its own session, Ctrl-C does not end it while replies are finishing. It ends with its input.
+        # In its own group, Ctrl-C does not end it while replies are finishing. It ends with its input.
         self._process = self._process or subprocess.Popen(
-            _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
         )
         return self._process
 

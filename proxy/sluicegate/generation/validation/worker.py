@@ -2,6 +2,7 @@
 
 It reads a line of JSON, `[seconds, schema, text]`, and answers with a line: the problem, or null.
 With a null text, the schema itself is checked. The answer is false if it needs more seconds of CPU.
+Its one argument is its niceness, by which slow checks leave the CPU to the streams.
 """
 
 import contextlib
@@ -123,6 +124,7 @@ def main() -> None:
         import resource  # not on Windows
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
+        os.nice(int(sys.argv[1]))
     nowhere = os.open(os.devnull, os.O_WRONLY)
     _schema_problem({"type": "object"})  # so that no client's time goes on loading the dialect
     for line in sys.stdin.buffer:

@@ -117,9 +117,9 @@ def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
     return [_merged(same) for same in fitted]
 
 
-def _fit_fields(message: Message, traits: Traits) -> Message:
+def _fit_fields(given: Message, traits: Traits) -> Message:
     checkpoint()
-    message = dict(message)
+    message = dict(given)
     if message["role"] == "assistant":
         reasoning = message.get("reasoning_content", "" if traits.needs_reasoning else None)
         if reasoning is not None:
@@ -132,7 +132,7 @@ def _fit_fields(message: Message, traits: Traits) -> Message:
             message["content"] = None
     if message["role"] in traits.roles_with_parts and message["content"] is not None:
         message["content"] = [{"type": "text", "text": message["content"]}]
-    return message
+    return given if message == given else message
 
 
 def _merged(messages: list[Message]) -> Message:

@@ -45,9 +45,11 @@ class PromptBuilder:
         typed = [chat.messages, chat.variables, chat.answer_schema]  # the last only for its depth
         messages, variables, _ = control.escaped(typed)
         tools = control.escaped_tools(chat.tools) if chat.tools else []
-        for given, message in zip(chat.messages, messages, strict=True):
-            if message["role"] == "assistant":
-                self._complete_escapes(given, message, control)
+        if self._past_thought or self._makes_tags_of_keys:
+            messages = [
+                self._suited(given, message, control) if message["role"] == "assistant" else message
+                for given, message in zip(chat.messages, messages, strict=True)
+            ]
         prefill = self._prefill_of(chat, control) if chat.prefill else None
         thinking = self._thinking(chat, prefill)
         variables = self._variables(chat, thinking, variables)
@@ -65,17 +67,19 @@ class PromptBuilder:
         held = closing and not is_begun and self._thought is not None and self._thought.hold != "never"
         return Rendering(text + added, unescaped(opening + added), held)
 
-    def _complete_escapes(self, given: Json, message: Json, control: ControlTokens) -> None:
-        """Suit an assistant's escaped message to what this template does with it."""
+    def _suited(self, given: Json, message: Json, control: ControlTokens) -> Json:
+        """An assistant's escaped message, suited to what this template does with it."""
         if thought := self._past_thought:
             # The template itself takes a leading thought out of the answer, so it must find those two tags.
             start, end = thought.open[0].strip(), thought.close[0].strip()
             before, opened, rest = given["content"].partition(start)
             reasoning, closed, answer = rest.partition(end)
             if closed and not before.strip():
-                message["content"] = before + opened + closed.join(control.escaped([reasoning, answer]))
-        for call in message.get("tool_calls", ()) if self._makes_tags_of_keys else ():
-            call["function"]["arguments"] = _with_escaped_keys(call["function"]["arguments"])
+                content = before + opened + closed.join(control.escaped([reasoning, answer]))
+                message = message | {"content": content}
+        if self._makes_tags_of_keys and (calls := message.get("tool_calls")):
+            message = message | {"tool_calls": list(map(_call_with_escaped_keys, calls))}
+        return message
 
     def _prefill_of(self, chat: Chat, control: ControlTokens) -> Json:
         """A prefill is in the model's own syntax, so the family's markers count in it."""
@@ -170,6 +174,11 @@ class PromptBuilder:
         if content:
             writer.answer(content)
         return writer.text
+
+
+def _call_with_escaped_keys(call: Json) -> Json:
+    function = call["function"]
+    return call | {"function": function | {"arguments": _with_escaped_keys(function["arguments"])}}
 
 
 def _with_escaped_keys(value: Any) -> Any:

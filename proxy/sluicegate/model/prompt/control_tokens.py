@@ -10,13 +10,13 @@ import itertools
 import marshal
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from sluicegate.core.errors import ApiError
 from sluicegate.core.request import Json
 from sluicegate.core.segments import Segment, Verbatim
-from sluicegate.core.work import checkpoint, compute
+from sluicegate.core.work import after_checkpoint, checkpoint, compute
 
 # Digits pass through every filter. With its only zero in front, it cannot overlap itself.
 ESCAPE = "0" + "".join(secrets.choice("123456789") for _ in range(13))
@@ -25,7 +25,6 @@ MAX_ESCAPES = 2_000_000
 MAX_REMEMBERED = 20_000
 _MAX_KEPT_TOOLS_BYTES = 1 << 17
 _STEP = 1 << 18  # characters at a time, since no other thread runs during one call
-_PIECES_AT_ONCE = 4096
 _SHORT = 32  # as keys and roles are, which repeat
 _LONGEST_LOOK_ALIKE = 164
 
@@ -47,16 +46,17 @@ def look_alikes_in(text: str) -> set[str]:
 
 
 def unescaped(text: str) -> str:
-    return "".join(_between_escapes(text))
+    return "".join(map("".join, _between_escapes(text))) if ESCAPE in text else text
 
 
-def _between_escapes(text: str) -> list[str]:
-    pieces, start = [], 0
+def _between_escapes(text: str) -> Iterator[list[str]]:
+    """Some at a time, since there can be millions."""
+    start = 0
     while (end := text.find(ESCAPE, start + _STEP)) >= 0:
         checkpoint()
-        pieces += text[start:end].split(ESCAPE)
+        yield text[start:end].split(ESCAPE)
         start = end + len(ESCAPE)
-    return pieces + text[start:].split(ESCAPE)
+    yield text[start:].split(ESCAPE)
 
 
 class ControlTokens:
@@ -104,6 +104,10 @@ class ControlTokens:
                 text = text.replace(first, first + ESCAPE)
         return text
 
+    def _escapes_for(self, text: str) -> int:
+        steps = (after_checkpoint(text[start : start + _STEP]) for start in range(0, len(text), _STEP))
+        return sum(step.count(first) for step in steps for first in self._firsts if first in step)
+
     def _compile_sparing(self, tags: frozenset[str]) -> list[tuple[str, re.Pattern[str]]]:
         """One pattern for each first character, since a common beginning makes a search quick."""
         groups = itertools.groupby(
@@ -115,13 +119,16 @@ class ControlTokens:
         ]
 
     def escaped(self, value: Any, sparing: frozenset[str] = frozenset()) -> Any:
-        """A copy of a JSON value in which no control token counts, but for those that are spared."""
+        """A JSON value in which no control token counts, but for those that are spared.
+
+        It shares each part that needs no escape with the original.
+        """
         spared, left = self._sparing(sparing), MAX_ESCAPES
         plain = set[str]()  # short texts that need no escape
 
         def escape(text: str) -> str:
             nonlocal left
-            if len(text) > left and sum(map(text.count, self._firsts)) > left:
+            if len(text) > left and self._escapes_for(text) > left:
                 problem = f"the request has more than {MAX_ESCAPES} brackets that could begin a token"
                 raise ApiError(problem, status=413, code="request_too_large")
             if (escaped := self._escape(text)) is text:
@@ -142,7 +149,8 @@ class ControlTokens:
             depth += 1
             checkpoint()
             if isinstance(item, list):
-                return [copy(member, depth) for member in item]
+                members = [copy(member, depth) for member in item]
+                return item if members == item else members
             copied = {}
             for key, member in item.items():
                 if type(member) is not str:
@@ -150,7 +158,7 @@ class ControlTokens:
                 elif len(member) >= _SHORT or member not in plain:
                     member = escape(member)
                 copied[key if key in plain else escape(key)] = member
-            return copied
+            return item if copied == item else copied
 
         return copy(value, 0)
 
@@ -175,15 +183,15 @@ class ControlTokens:
 
     def _scan(self, text: str) -> tuple[str, set[str]]:
         """The text without its escapes, and the typed look-alikes, which can only be near one."""
-        pieces, reach, found = _between_escapes(text), self._reach, set[str]()
-        for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            checkpoint()
-            some = pieces[start : start + _PIECES_AT_ONCE + reach]
+        plain, some, reach, found = [], list[str](), self._reach, set[str]()
+        for pieces in _between_escapes(text):
+            plain.append("".join(pieces))
+            some = some[-reach:] + pieces
             near = ESCAPE.join([one if len(one) <= reach else f"{one[:reach]}\n{one[-2:]}" for one in some])
             for first, finder in self._finders.items():
                 if first in near:
                     found.update(first + rest.replace(ESCAPE, "") for rest in set(finder.findall(near)))
-        return "".join(pieces), found
+        return "".join(plain), found
 
     async def _control_among(self, look_alikes: set[str]) -> set[str]:
         control = {one for one in look_alikes if one in self.known or self._looked_up.get(one)}

@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions request."""
 
-from typing import Annotated, Any, Literal, Required, TypedDict
+from typing import Annotated, Any, Literal, Required, TypedDict, cast
 
 from pydantic import Field, with_config
 
@@ -178,7 +178,7 @@ def _message(position: int, message: _Message, attachments: Attachments) -> Json
             )
             for number, call in enumerate(calls)
         ]
-    return neutral
+    return cast(Json, message) if neutral == message else neutral  # so that a history is in memory once
 
 
 def _texts(parts: list[_Part], param: str, may_think: bool, attachments: Attachments) -> tuple[str, str]:

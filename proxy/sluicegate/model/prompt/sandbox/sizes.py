@@ -128,6 +128,12 @@ class SizeLimit:
     ) -> str:
         """transformers' filter, which unlike Jinja's leaves HTML and the order of keys alone."""
         options = ensure_ascii, indent, separators and tuple(separators), sort_keys
+        if type(value) is list and value and type(value[0]) is dict and indent is None and not separators:
+            # As tools are: one by one, they are remembered, and none is too large for the quick encoder.
+            return self.checked(f"[{', '.join(self.counted(self._kept(one, options) for one in value))}]")
+        return self._kept(value, options)
+
+    def _kept(self, value: Any, options: tuple[bool, int | str | None, Any, bool]) -> str:
         try:
             exact = marshal.dumps(value) if type(value) is dict else None
         except ValueError:  # it holds something of Jinja's
