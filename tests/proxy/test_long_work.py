@@ -28,6 +28,7 @@ LOOPING = (
     + (TEMPLATES / "hermes.jinja").read_text()
 )
 FOR_EVER = {"chat_template_kwargs": {"steps": 99_999}}
+COMMAS = {"user": "1," * 150_000}
 ENDLESS_TEXT = '"' + "a" * 60 + '!"'
 
 
@@ -103,25 +104,43 @@ async def test_rendering_delays_nobody_and_stops_when_its_client_leaves(start):
     assert await are_threads_free()
 
 
-@pytest.mark.parametrize("slow_one_leaves", [True, False])
-async def test_requests_with_a_great_many_values_go_one_at_a_time_but_not_for_ever(
-    start, monkeypatch, slow_one_leaves
-):
-    monkeypatch.setattr(many_values, "_LONGEST_WAIT", 600 if slow_one_leaves else 0.1)
+@pytest.fixture
+def many(monkeypatch):
+    """The fields of a request that counts as having a great many values."""
     monkeypatch.setattr("sluicegate.server.chat.MANY_VALUES", 100)
+    monkeypatch.setattr(many_values, "_LONGEST_TURN", 600)
+    return COMMAS | {"metadata": {"rows": [0] * 200}}
+
+
+@pytest.mark.parametrize("slow_one_leaves", [True, False])
+async def test_requests_with_a_great_many_values_take_short_turns(start, monkeypatch, many, slow_one_leaves):
+    monkeypatch.setattr(many_values, "_LONGEST_TURN", 600 if slow_one_leaves else 0.1)
     backend, proxy = await start(LOOPING, template_timeout=600)
-    commas = {"user": "1," * 150_000}
-    many, thresholds = commas | {"metadata": {"rows": [0] * 200}}, gc.get_threshold()
+    thresholds = gc.get_threshold()
     async with meanwhile(proxy.chat(**many, **FOR_EVER)) as (slow,):
         await eventually(lambda: gc.get_threshold() != thresholds)
         behind = asyncio.create_task(proxy.chat(**many))
-        assert (await proxy.chat(**commas)).content == "ok"  # those in a text are no values
+        assert (await proxy.chat(**COMMAS)).content == "ok"  # those in a text are no values
         if slow_one_leaves:
-            assert not behind.done()
+            assert not (await asyncio.wait([behind], timeout=0.5))[0]
             slow.cancel()
         assert (await behind).content == "ok"
     await settled(proxy, backend)
     assert gc.get_threshold() == thresholds
+
+
+async def test_one_that_waits_for_a_server_gives_up_its_turn(start, many):
+    backend, proxy = await start()
+    asked = asyncio.Event()
+
+    async def never(_):
+        asked.set()
+        await asyncio.Event().wait()
+
+    backend.overrides["/tokenize"] = never
+    async with meanwhile(proxy.chat(**many, messages=[{"role": "user", "content": "<|new|>"}])):
+        await asked.wait()
+        assert (await asyncio.wait_for(proxy.chat(**many), 20)).content == "ok"
 
 
 async def test_rendering_stops_at_shutdown(start):

@@ -24,6 +24,7 @@ _TURNS_TO_ACCEPT = 32
 # One thread each: more would only share the interpreter's lock, and multiply the memory in use.
 _LONG_THREAD, _HEAVY_THREAD = ThreadPoolExecutor(1, "long-work"), ThreadPoolExecutor(1, "heavy-work")
 _long_runs: set[_Run] = set()  # under way or waiting
+_heavy_runs: set[_Run] = set()
 
 
 class Abandoned(BaseException):
@@ -126,7 +127,15 @@ async def compute[Result](
             pass
         finally:
             _long_runs.remove(run)
-    return await _Run(seconds).on(_HEAVY_THREAD, work, arguments)
+    _heavy_runs.add(run := _Run(seconds))
+    try:
+        return await run.on(_HEAVY_THREAD, work, arguments)
+    finally:
+        _heavy_runs.remove(run)
+
+
+def has_long_work() -> bool:
+    return bool(_long_runs or _heavy_runs)
 
 
 def _with_room[Result](size: int, work: Callable[..., Result], *arguments: object) -> Result:

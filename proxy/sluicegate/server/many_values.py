@@ -1,34 +1,52 @@
 """Looks after the requests that have a great many JSON values, until their prompts are rendered.
 
 Each value is a small object. Python cannot give such memory back once longer-lived objects have settled
-among them, so these requests go one at a time. A full collection would stop everything to walk them all,
-so it is put off meanwhile.
+among them, so these requests take turns. A full collection would stop everything to walk them all, so it is
+put off meanwhile.
 """
 
 import asyncio
 import gc
+from time import monotonic
+
+from sluicegate.core.work import has_long_work
 
 MANY_VALUES = 30_000  # about 3,000 calls with their results
-_LONGEST_WAIT = 10  # seconds, since the request ahead may be waiting for a backend
+_LONGEST_TURN, _LOOK_SECONDS = 1, 0.05
 _THRESHOLDS = gc.get_threshold()
 _MOST_POSTPONED = 200  # lesser collections; or one such request after another would keep garbage for ever
 
 
 class ManyValues:
     def __init__(self) -> None:
-        self._ends: dict[object, asyncio.Future[None]] = {}  # in the order of arrival
+        self._requests: set[object] = set()
+        self._turn = asyncio.Lock()
+        self._holder: object = None
 
     async def enter(self, request: object) -> None:
-        ahead = next(reversed(self._ends.values()), None)
-        self._ends[request] = asyncio.get_running_loop().create_future()
-        if ahead:
-            await asyncio.wait([ahead], timeout=_LONGEST_WAIT)
-        else:
+        if not self._requests:
             gc.set_threshold(*_THRESHOLDS[:2], gc.get_count()[2] + _MOST_POSTPONED)
+        self._requests.add(request)
+        await self._turn.acquire()
+        self._holder = request
+        asyncio.get_running_loop().call_soon(self._look, request, monotonic() + _LONGEST_TURN)
 
     def leave(self, request: object) -> None:
         """Harmless for a request that has left, or never entered."""
-        if end := self._ends.pop(request, None):
-            end.set_result(None)
-            if not self._ends:
+        if request in self._requests:
+            self._end_turn(request)
+            self._requests.remove(request)
+            if not self._requests:
                 gc.set_threshold(*_THRESHOLDS)
+
+    def _look(self, request: object, deadline: float) -> None:
+        """With no long work under way, the request is waiting for a server, and nobody need wait for it."""
+        if request is self._holder and has_long_work() and monotonic() < deadline:
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, request, deadline)
+        else:
+            self._end_turn(request)
+
+    def _end_turn(self, request: object) -> None:
+        if request is self._holder:
+            self._holder = None
+            self._turn.release()
