@@ -31,6 +31,25 @@ async def test_a_body_that_never_comes_times_out(start, cleanup):
     await settled(proxy)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_slow_steady_reader_gets_its_whole_reply(start, cleanup, stream):
+    backend, proxy = await start(idle_timeout=1)
+    backend.script = lambda _: ["word " * 1_200_000, "end"]
+    reader, _ = await send_raw(proxy, cleanup, request_bytes(stream=stream, headers="Connection: close\r\n"))
+    reply = bytearray()
+    while piece := await reader.read(1 << 16):
+        reply += piece
+        await asyncio.sleep(0.03)
+    assert reply.count(b"word ") >= 1_199_999 and b'"finish_reason":"stop"' in reply
+
+
+async def test_malformed_http_is_refused_and_logs_no_error(start, cleanup, caplog):
+    _, proxy = await start()
+    reader, _ = await send_raw(proxy, cleanup, HALF_A_HEAD + b"Long: " + b"x" * 9000 + b"\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
 async def test_a_slow_steady_upload_is_served_and_takes_no_stream_meanwhile(start, cleanup):
     _, proxy = await start(idle_timeout=1, max_streams=1)
     request = request_bytes()

@@ -6,6 +6,7 @@ import functools
 import gc
 import logging
 import signal
+import socket
 import sys
 from collections.abc import AsyncIterator
 
@@ -20,6 +21,9 @@ from sluicegate.server.connections import allow_open_files
 from sluicegate.telemetry import logs
 
 log = logging.getLogger(__name__)
+
+# The kernel would take megabytes for each slow client, which count as ours and hide whether it is reading.
+_UNSENT_IN_KERNEL = 1 << 17
 
 
 @contextlib.asynccontextmanager
@@ -37,6 +41,8 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
         except OSError as error:
             raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         with contextlib.closing(listener):
+            for one in listener.sockets if hasattr(socket, "TCP_NOTSENT_LOWAT") else ():
+                one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL)
             yield f"http://{f'[{host}]' if ':' in host else host}:{listener.sockets[0].getsockname()[1]}"
     finally:
         await runner.cleanup()

@@ -5,6 +5,7 @@ Bytes go from the backend's socket callback straight to the client's transport, 
 
 import asyncio
 import contextlib
+import math
 import socket
 import struct
 from collections.abc import Callable, Coroutine
@@ -88,8 +89,7 @@ class ClientStream:
         self._timer = asyncio.get_running_loop().call_later(wait, self._break_silence, keep_alive)
 
     def unsent_bytes(self) -> int:
-        transport = self._request.transport
-        return sum(map(len, self._pending)) + (transport.get_write_buffer_size() if transport else 0)
+        return sum(map(len, self._pending)) + _buffered(self._request)
 
     async def close(self) -> web.StreamResponse:
         assert self.response and self._task
@@ -113,12 +113,22 @@ async def send_whole(request: web.Request, response: web.Response, settings: Set
 async def _within_patience(
     sending: Coroutine[Any, Any, None], request: web.Request, settings: Settings
 ) -> None:
+    """A client may be as slow as it likes, so long as it takes something in each `idle_timeout`."""
+    task, unsent = asyncio.create_task(sending, eager_start=True), math.inf
     try:
-        async with asyncio.timeout(settings.idle_timeout):
-            await sending
-    except TimeoutError:
-        reset(request)
-        raise ConnectionResetError("the client stopped reading") from None
+        while not task.done():
+            before, unsent = unsent, _buffered(request)
+            if unsent >= before:
+                reset(request)
+                raise ConnectionResetError("the client stopped reading")
+            await asyncio.wait([task], timeout=settings.idle_timeout)
+        task.result()
+    finally:
+        task.cancel()
+
+
+def _buffered(request: web.Request) -> int:
+    return request.transport.get_write_buffer_size() if request.transport else 0
 
 
 def reset(request: web.Request) -> None:

@@ -5,11 +5,12 @@ import contextlib
 import sys
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 lazy import resource  # not on Windows
 
 import orjson
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from sluicegate.core.errors import Overloaded
@@ -92,6 +93,10 @@ class _Connection(web.RequestHandler):
             read_bufsize=1 << 16,
         )
         self._on_lost = on_lost
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        if not isinstance(kw.get("exc_info"), HttpProcessingError):  # that client has been told, with a 400
+            super().log_exception(*args, **kw)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._on_lost(self)
