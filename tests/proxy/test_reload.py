@@ -122,6 +122,8 @@ async def test_families_limits_and_routes_change_and_a_port_is_said_not_to(
     assert (await proxy.chat()).content == "b]]c"
     await change(**{"own.toml": family.format("]]")})
     assert (await proxy.chat()).content == "c"
+    first = next(record.fields for record in caplog.records if record.msg == "reloaded")
+    assert first["changed"] == [] and any(file.endswith("own.toml") for file in first["changed_files"])
     await change(config=config + 'port = 1\nmax_streams = 1\npassthrough = ["/tokenize"]')
     assert (await proxy.chat(n=2)).status == 400
     assert (await proxy.http.post(proxy.url + "/tokenize", json={"content": "a"})).status == 200

@@ -47,10 +47,11 @@ class Reloader:
             # A file that is still changing may be half written.
             if self._asked.is_set() or seen == before != self._read:
                 self._asked.clear()
+                files = {file for file, _ in seen.items() ^ self._read.items()}
                 self._read = seen
-                await self._reload()
+                await self._reload(sorted(map(str, files)))
 
-    async def _reload(self) -> None:
+    async def _reload(self, changed_files: list[str]) -> None:
         old = self._settings
         try:
             new = await asyncio.to_thread(old.loaded_again)
@@ -72,7 +73,7 @@ class Reloader:
         self._applied.inc()
         self._is_stale.set(0)
         changed = [name for name, value in new if value != getattr(old, name)]
-        log.info("reloaded", extra={"fields": {"changed": changed}})
+        log.info("reloaded", extra={"fields": {"changed": changed, "changed_files": changed_files}})
         if kept:
             log.warning("these settings change only at a restart", extra={"fields": {"settings": list(kept)}})
 
