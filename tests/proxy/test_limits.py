@@ -69,6 +69,7 @@ async def test_a_packed_body_is_read_or_refused_with_the_reason(start):
         ("deflate", zlib.compress(body), 200),
         ("zstd", zstd.compress(body[:9]) + zstd.compress(body[9:]), 200),
         ("zstd", zstd.compress(body)[:-3], 400),
+        ("gzip", gzip.compress(body)[:-8], 400),
         ("gzip", body, 400),
         ("br", body, 415),
     ]:

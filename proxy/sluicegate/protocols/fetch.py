@@ -21,14 +21,10 @@ async def fetch_media(
     links: Sequence[Link], chat: Chat, settings: Settings, claim: Callable[[int], None]
 ) -> None:
     """The limits on size and time are for all of a request's links together."""
-    link = links[0]
+    for link in links:
+        _check_host(link, settings.media_hosts)
+    await asyncio.to_thread(import_module, "aiohttp.client")  # slow at first, as it loads certificates
     try:
-        for link in links:
-            if not _is_listed(URL(link.url), settings.media_hosts):
-                raise refusal(
-                    link.param, "this host is not in the setting media_hosts, so send the data itself"
-                )
-        await asyncio.to_thread(import_module, "aiohttp.client")  # slow at first, as it loads certificates
         async with asyncio.timeout(settings.media_timeout), _session() as session:
             fetcher = _Fetcher(session, settings, claim)
             for link in links:
@@ -43,6 +39,14 @@ async def fetch_media(
         raise _failed(link, "the URL is not valid") from None
     except aiohttp.ClientError as error:
         raise _failed(link, f"the connection failed ({type(error).__name__})") from None
+
+
+def _check_host(link: Link, hosts: Collection[str]) -> None:
+    try:
+        if not _is_listed(URL(link.url), hosts):
+            raise refusal(link.param, "this host is not in the setting media_hosts, so send the data itself")
+    except ValueError:
+        raise _failed(link, "the URL is not valid") from None
 
 
 class _Fetcher:

@@ -10,7 +10,7 @@ from .reading import Fields
 def ignored_headers(request: Fields, hosted_tools: Collection[str] = ()) -> dict[str, str]:
     """`hosted_tools` has the types of those that only the protocol's own vendor can run."""
     ignored = {"Fields": ignored_fields(request), "Tools": hosted_tools}
-    return {f"X-Sluicegate-Ignored-{what}": _list(names) for what, names in ignored.items() if names}
+    return {f"X-Sluicegate-Ignored-{what}": _list(names) for what, names in ignored.items() if any(names)}
 
 
 def _list(names: Iterable[str]) -> str:

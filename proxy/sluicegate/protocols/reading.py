@@ -80,7 +80,7 @@ def read_part[Shape: BaseModel](kind: type[Shape], value: object, param: str) ->
         return kind.model_validate(value)
     except ValidationError as error:
         mistake = error.errors()[0]
-        problem = mistake["msg"] if mistake["loc"] else "should be an object"
+        problem = "should be an object" if mistake["type"] in ("dict_type", "model_type") else mistake["msg"]
         raise invalid(".".join(filter(None, (param, *_path(mistake["loc"])))), problem) from None
 
 

@@ -109,7 +109,9 @@ class _Paced(io.BytesIO):
 
 def _inflated(body: bytes) -> Iterator[bytes]:
     inflater, packed = zlib.decompressobj(zlib.MAX_WBITS | _EITHER_HEADER), _Paced(body)
-    while not inflater.eof and (piece := packed.read()):
+    while not inflater.eof:
+        if not (piece := packed.read()):
+            raise EOFError
         yield inflater.decompress(piece)
 
 

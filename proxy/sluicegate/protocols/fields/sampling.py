@@ -25,6 +25,8 @@ def _biases(given: object) -> object:
             raise ValueError("should name tokens by id")
         given = {str(token): bias for token, bias in given}
     if isinstance(given, dict):
+        if not all(map(str.isdecimal, given)):
+            raise ValueError("should name tokens by id")
         return {token: _BANNED if bias is False else bias for token, bias in given.items()}
     return given
 
