@@ -2,13 +2,14 @@
 
 import asyncio
 import ssl
+import time
 
 import pytest
 import trustme
 
 from sluicegate.backends.transport import gathering
 from support.backend import RESET, STALL, LlamaCpp
-from support.proxy import THINKING_OFF, Result, eventually
+from support.proxy import THINKING_OFF, WEATHER, Result, eventually
 from support.sockets import endless, request_bytes, send_raw, settled, until_still
 
 INTERVAL = 0.01
@@ -102,7 +103,23 @@ async def test_a_gathered_stream_that_breaks_loses_no_token(start, ticks):
     assert (result.content, result.error["code"]) == ("abc", "backend_disconnected")
 
 
-async def test_withheld_text_never_waits_for_a_tick(start, ticks):
+async def test_a_hold_that_waits_for_a_tick_is_measured_without_that_wait(start, ticks):
+    backend, proxy = await start(stream_interval=1)
+    gate, result = asyncio.Event(), Result()
+    backend.script = lambda _: ["a", 1.1, "b <tool", gate, "s"]
+    reading = asyncio.create_task(proxy.chat(into=result, tools=[WEATHER]))
+    await eventually(lambda: result.content.startswith("ab"))
+    began = time.monotonic()
+    gate.set()
+    await asyncio.sleep(0.3)
+    assert "<" not in result.content
+    await ticking(ticks, reading.done)
+    assert result.content == "ab <tools"
+    assert await proxy.metric("hold_duration_seconds_count") == 1
+    assert await proxy.metric("hold_duration_seconds_sum") < time.monotonic() - began - 0.25
+
+
+async def test_a_held_reply_never_waits_for_a_tick(start, ticks):
     backend, proxy = await start("always_thinks", stream_interval=INTERVAL)
     backend.script = lambda _: [*WARM_UP, 3 * INTERVAL, "c"]
     assert ((await proxy.chat(**THINKING_OFF)).content, ticks) == ("abc", [])

@@ -30,14 +30,24 @@ class Framing(Protocol):
 
 class Listener(Protocol):
     @property
-    def can_wait(self) -> bool:
-        """Whether a busy process may put off reading the next token."""
-
-    @property
     def flush(self) -> Flush:
         """Called when all the tokens of one read have been taken."""
 
     def take(self, token: Token) -> None: ...
+
+    def accepts_lateness(self, seconds: float) -> bool:
+        """A busy process asks to read the next tokens up to so late. With 0, it will be prompt again."""
+
+
+class Unheard:
+    """The listener of a completion that has no client."""
+
+    def flush(self, source: Exchange | None) -> None: ...
+
+    def take(self, token: Token) -> None: ...
+
+    def accepts_lateness(self, seconds: float) -> bool:
+        return False
 
 
 class Stream(Exchange):
@@ -61,6 +71,7 @@ class Stream(Exchange):
         self.frames: Framing = EventStream(self.max_bytes)
         self.began_at = self.longest_gap = 0.0  # of the first read with a token, and between later ones
         self._idle_timeout, self._interval = settings.idle_timeout, settings.stream_interval
+        self._is_gathered = False
         self._late_reads = 0
 
     def end(self, cut: bool) -> None:
@@ -99,9 +110,10 @@ class Stream(Exchange):
             self._begin(now)
         elif self.alive_at - heard_at > self.longest_gap:
             self.longest_gap = self.alive_at - heard_at
-        connection = self.connection
-        if self._interval and connection and connection.gatherer.is_busy(self.produced - produced, now):
-            self._gather(connection, now, len(data))
+        if self._interval and (connection := self.connection):
+            is_busy = connection.gatherer.is_busy(self.produced - produced, now)
+            if is_busy or self._is_gathered:
+                self._gather(connection, is_busy and len(data) < FLOOD_BYTES, now)
 
     def _set_aside(self, data: bytes) -> None:
         """An error's body is kept. What comes after we have stopped is not."""
@@ -117,14 +129,14 @@ class Stream(Exchange):
             if not (self.ended or self.is_stopped):
                 self.expect_within(self._idle_timeout)
 
-    def _gather(self, connection: Connection, now: float, size: int) -> None:
-        """A short reply never waits, and neither does a backend that has more to send already."""
-        if (
-            0 < self.began_at <= now - self._interval
-            and size < FLOOD_BYTES
-            and not (self.ended or self.is_stopped or self.paused)
-            and self._listener.can_wait
-        ):
+    def _gather(self, connection: Connection, is_worth_it: bool, now: float) -> None:
+        """A short reply never waits."""
+        if self.ended or self.is_stopped:
+            return connection.stop_gathering()
+        is_due = is_worth_it and not self.paused and 0 < self.began_at <= now - self._interval
+        if is_due != self._is_gathered:
+            self._is_gathered = self._listener.accepts_lateness(self._interval * is_due) and is_due
+        if self._is_gathered:
             connection.gatherer.add(connection, self._interval)
         else:
-            connection.gatherer.attend(connection)
+            connection.stop_gathering()

@@ -175,8 +175,8 @@ class Choice:
         return 4 * copies * self._turn.size + 16 * self._withholding.meter.size
 
     @property
-    def is_withholding(self) -> bool:
-        return bool(self._withholding.meter.cause or self._output.meter.cause)
+    def is_held(self) -> bool:
+        return self._withholding.hold is not None
 
     def withheld(self) -> str:
         """What the model wrote and `write` never got."""

@@ -67,10 +67,11 @@ class Driver:
         reasoning = min(written.reasoning, written.completion)
         return Usage(self._told.prompt, self._told.cached, written.completion, reasoning, self._told.timings)
 
-    @property
-    def can_wait(self) -> bool:
-        """Waiting for a tick must not lengthen a hold."""
-        return not (self.choice and self.choice.is_withholding)
+    def accepts_lateness(self, seconds: float) -> bool:
+        """The client of a held reply has had no token yet."""
+        if accepts := not (self.choice and self.choice.is_held):
+            self._observer.lateness = seconds
+        return accepts
 
     async def run(self, lease: Lease) -> Ending:
         self._lease = lease

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from sluicegate.backends.base import Completion
+from sluicegate.backends.stream import Unheard
 from sluicegate.backends.transport.http import Exchange
 from sluicegate.core.errors import ApiError, BackendError
-from sluicegate.core.token import Token
 
 from .commons import Errand
 
@@ -82,7 +82,7 @@ class Silence:
             try:
                 await replica.confirm(replica.model_name)
                 backend = replica.backend
-                stream = backend.stream(_Unheard(), self._address.commons.settings)
+                stream = backend.stream(Unheard(), self._address.commons.settings)
                 stream.timeout = patience
                 await backend.complete(Completion([await backend.encode(["a"], True)], {}, 1), stream)
             except BackendError as error:
@@ -98,11 +98,3 @@ class Silence:
 
 def _may_be_reading(exchange: Exchange) -> bool:
     return monotonic() - exchange.sent_at < exchange.sent_bytes / SLOWEST_READING
-
-
-class _Unheard:
-    can_wait = False
-
-    def take(self, token: Token) -> None: ...
-
-    def flush(self, source: Exchange | None) -> None: ...

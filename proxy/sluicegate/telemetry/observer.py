@@ -138,6 +138,7 @@ class ChoiceObserver:
     """Has the clock that a `Choice` lacks."""
 
     def __init__(self, request: Observer) -> None:
+        self.lateness = 0.0  # the most that tokens now wait to be read, which is no part of a hold
         self._request = request
         self._holds: dict[int, float] = {}  # when each began
         self._reason: str | None = None  # of the open backend request, if it is a continuation
@@ -145,7 +146,7 @@ class ChoiceObserver:
 
     def asked(self, backend: str, reason: str | None) -> Mapping[str, str]:
         """Gives the headers for this backend request."""
-        self._request.backend, self._reason = backend, reason
+        self._request.backend, self._reason, self.lateness = backend, reason, 0.0
         self._waiting_since, self._stopped_at = self._stopped_at or monotonic(), 0.0
         if reason:
             self._request.series.continuations[reason].inc()
@@ -184,13 +185,17 @@ class ChoiceObserver:
         self._request.series.holds_in_progress[cause].inc()
 
     def hold_ended(self, place: object, cause: Cause, outcome: str, size: int) -> None:
-        seconds, series = monotonic() - self._holds.pop(id(place)), self._request.series
+        seconds, series = self._seconds_held(place), self._request.series
+        del self._holds[id(place)]
         series.hold_duration[cause, outcome].observe(seconds)
         series.held_bytes[cause].inc(size)
         series.holds_in_progress[cause].dec()
         self._request.hold_seconds += seconds
         if cause == "closed_thought" and outcome == "reasoning":
             self._request.has_caught_thought = True
+
+    def _seconds_held(self, place: object) -> float:
+        return max(0.0, monotonic() - self.lateness - self._holds[id(place)])
 
     def looked_ahead(self, tokens: int) -> None:
         self._request.series.lookahead_tokens.inc(tokens)

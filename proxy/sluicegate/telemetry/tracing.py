@@ -153,7 +153,7 @@ class _TracedChoice(ChoiceObserver):
         self._span.end()
 
     def hold_ended(self, place: object, cause: Cause, outcome: str, size: int) -> None:
-        seconds = time.monotonic() - self._holds[id(place)]
+        seconds = self._seconds_held(place)
         super().hold_ended(place, cause, outcome, size)
         if cause == "closed_thought" or (seconds >= _MIN_HOLD_SECONDS and self._holds_traced < _MAX_HOLDS):
             self._holds_traced += 1

@@ -1,7 +1,6 @@
 """A tiny completion of the proxy's own, which shows what a server does."""
 
-from sluicegate.backends.stream import FrameReader, Stream
-from sluicegate.backends.transport.http import Exchange
+from sluicegate.backends.stream import FrameReader, Stream, Unheard
 from sluicegate.core.request import Constraint
 from sluicegate.core.settings import Settings
 from sluicegate.core.token import Token
@@ -10,9 +9,7 @@ WORD = "zq7"  # no model writes this unless it is made to
 ONLY_CHOICE, ONLY_VALUE = Constraint(choices=[WORD]), Constraint({"type": "string", "enum": [WORD]})
 
 
-class Trial:
-    can_wait = False
-
+class Trial(Unheard):
     def __init__(self, read: FrameReader) -> None:
         self.stream = Stream(read, self, Settings.model_construct(first_token_timeout=120))
         self.tokens: list[Token] = []
@@ -22,9 +19,6 @@ class Trial:
         if not self.tokens:
             self.knew_prompt_at_once = self.stream.prompt_tokens > 0
         self.tokens.append(token)
-
-    def flush(self, source: Exchange | None) -> None:
-        pass
 
     @property
     def text(self) -> str:

@@ -49,18 +49,9 @@ class Gatherer:
         return self._is_busy
 
     def add(self, source: Source, interval: float) -> None:
-        if not source.transport.is_closing():
-            source.transport.pause_reading()
-            if source not in self._sockets:
-                self._register(source, interval)
-
-    def attend(self, source: Source) -> None:
-        """Read it as its data comes, until it is added again. That is often soon, so it keeps its place."""
-        if source in self._sockets and not source.transport.is_closing():
-            source.transport.resume_reading()
-
-    def _register(self, source: Source, interval: float) -> None:
-        transport = source.transport
+        if source in self._sockets or (transport := source.transport).is_closing():
+            return
+        transport.pause_reading()
         self._sockets[source], self._interval = None, interval
         if not transport.get_extra_info("sslcontext"):
             raw = transport.get_extra_info("socket")
@@ -74,10 +65,11 @@ class Gatherer:
     def remove(self, source: Source) -> None:
         """Due before its transport is closed, paused or used for anything else."""
         if source in self._sockets:
-            self.attend(source)
             if borrowed := self._sockets.pop(source):
                 self._selector.unregister(borrowed)
                 borrowed.detach()
+            if not source.transport.is_closing():
+                source.transport.resume_reading()
 
     def _schedule(self) -> None:
         now = monotonic()
