@@ -105,15 +105,25 @@ class Stream(Exchange):
                     break
             if self.is_stopped:
                 break
-        listener.flush(self)
+        connection = self.connection
+        if self._is_gathered and connection and (writes := connection.gatherer.writes) is not None:
+            writes.append(self._flush_late)
+        else:
+            listener.flush(self)
         if not self.began_at:
             self._begin(now)
         elif self.alive_at - heard_at > self.longest_gap:
             self.longest_gap = self.alive_at - heard_at
-        if self._interval and (connection := self.connection):
+        if self._interval and connection:
             is_busy = connection.gatherer.is_busy(self.produced - produced, now)
             if is_busy or self._is_gathered:
                 self._gather(connection, is_busy and len(data) < FLOOD_BYTES, now)
+
+    def _flush_late(self) -> None:
+        try:
+            self._listener.flush(self)
+        except Exception as reason:  # the tick has other streams to serve
+            self.abort(reason)
 
     def _set_aside(self, data: bytes) -> None:
         """An error's body is kept. What comes after we have stopped is not."""

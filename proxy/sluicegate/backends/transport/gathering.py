@@ -8,6 +8,7 @@ import asyncio
 import functools
 import selectors
 import socket
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
@@ -27,6 +28,7 @@ class Source(Protocol):
 class Gatherer:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
+        self.writes: list[Callable[[], None]] | None = None  # to add to, while a tick's data is parsed
         self._is_busy = False
         self._tokens, self._counted_since = 0, monotonic()
         # None under TLS, where only its transport can read.
@@ -84,23 +86,31 @@ class Gatherer:
         self._read_some()
 
     def _read_some(self) -> None:
+        """All the reads, then all the parsing, then all the writes: each stays in the processor's caches."""
         some, self._due = self._due[:_READS_AT_ONCE], self._due[_READS_AT_ONCE:]
-        for source in some:
-            if borrowed := self._sockets.get(source):
-                try:
-                    data = borrowed.recv(2 * FLOOD_BYTES)
-                except OSError:
-                    data = b""
-                if data:
-                    source.data_received(data)
-                else:  # its transport sees to the end
-                    self.remove(source)
+        received = [(one, _read(borrowed)) for one in some if (borrowed := self._sockets.get(one))]
+        self.writes = []
+        for source, data in received:
+            if data:
+                source.data_received(data)
+            else:  # its transport sees to the end
+                self.remove(source)
+        writes, self.writes = self.writes, None
+        for write in writes:
+            write()
         if self._due:
             self._loop.call_soon(self._read_some)
         elif self._sockets:
             self._schedule()
         else:
             self._is_ticking = False
+
+
+def _read(borrowed: socket.socket) -> bytes:
+    try:
+        return borrowed.recv(2 * FLOOD_BYTES)
+    except OSError:
+        return b""
 
 
 @functools.lru_cache(4)
