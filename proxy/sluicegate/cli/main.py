@@ -6,10 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
-from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NoReturn, get_origin
 
 from sluicegate.core.errors import ApiError, SetupError
@@ -116,16 +116,16 @@ def _command(options: argparse.Namespace) -> Coroutine[Any, Any, int | None]:
         return replay_file(settings, options.file)
     if hasattr(signal, "SIGHUP"):  # it means "reload", and must not end a proxy that is still starting
         signal.signal(signal.SIGHUP, lambda *_: None)
-    _import_lazily("aiohttp.web", "prometheus_client")
+    _import_lazily("aiohttp.web:Application", "aiohttp.web:AppRunner", "prometheus_client:generate_latest")
     return serve(settings)
 
 
-def _import_lazily(*modules: str) -> None:
-    """Each gathers the names of its whole package. The parts that a server never uses would take 7 MB."""
+def _import_lazily(*names: str) -> None:
+    """What these libraries import waits until it is used. The parts that never are would take 8 MB."""
     mode = sys.get_lazy_imports()
     sys.set_lazy_imports("all")
-    for module in modules:
-        import_module(module)
+    for name in names:
+        resolve_name(name)
     sys.set_lazy_imports(mode)
 
 

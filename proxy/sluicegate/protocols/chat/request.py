@@ -7,7 +7,7 @@ from pydantic import Field, with_config
 from sluicegate.core.errors import invalid, refusal
 from sluicegate.core.request import Chat, Json, past_call
 from sluicegate.core.work import checkpoint
-from sluicegate.protocols.base import MAX_CHOICES
+from sluicegate.protocols.base import MAX_CHOICES, MAX_TOOLS
 from sluicegate.protocols.fields.request import Request
 from sluicegate.protocols.media import Attachments, joined
 from sluicegate.protocols.parts import Part
@@ -58,8 +58,8 @@ class _Tool(TypedDict):
 
 
 class _Declared(Echo):
-    tools: Listed[_Tool]
-    functions: Listed[_Function]
+    tools: Annotated[list[_Tool], Field(fail_fast=True)]
+    functions: Annotated[list[_Function], Field(fail_fast=True)]
 
 
 class _Name(Echo):
@@ -129,8 +129,8 @@ class ChatRequest(Request):
         for position, tool in enumerate(tools):
             if tool.get("type") != "function":
                 raise refusal(f"tools.{position}.type", "only function tools are supported")
-        if tools or functions:
-            read_part(_Declared, {"tools": tools, "functions": functions}, "")
+        if tools or functions:  # any more are refused later
+            read_part(_Declared, {"tools": tools[:MAX_TOOLS], "functions": functions[:MAX_TOOLS]}, "")
         return tools or [{"type": "function", "function": function} for function in functions]
 
     def _choose_tools(self, chat: Chat) -> None:
