@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import tracemalloc
 from collections import Counter
 
@@ -155,3 +156,20 @@ async def test_requests_with_the_same_tools_share_them_and_others_keep_their_own
     assert sorted(Counter(id(chat.tools) for chat in chats).values()) == [1, 2]
     go_on.set()
     assert [len(one.calls) for one in await replies] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "written", ["tools | tojson", "tools[0] | tojson", "tools[0].function | tojson(indent=n)"]
+)
+async def test_tools_that_are_nearly_the_same_each_get_their_own_text(start, written):
+    backend, proxy = await start("{{ " + written + " if tools }}" + (TEMPLATES / "hermes.jinja").read_text())
+    defaults = [1, 1.0, True, None, float("nan"), 1 << 70, {"a": 1, "b": 2}, {"b": 2, "a": 1}, "<|over|>", 1]
+    for indent in (2, 4, 2):
+        for default in defaults:
+            tools = [tool("note", text={"default": default})]
+            await proxy.chat(tools=tools, chat_template_kwargs={"n": indent})
+            value = tools if written.startswith("tools |") else tools[0]
+            expected = (
+                json.dumps(value["function"], indent=indent) if "indent" in written else json.dumps(value)
+            )
+            assert expected in backend.asks[-1].prompt

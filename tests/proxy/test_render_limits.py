@@ -25,8 +25,9 @@ def at_checkpoint(monkeypatch):
     """Puts a function in the place of `checkpoint`, wherever that was imported."""
 
     def install(function):
+        monkeypatch.setattr("sluicegate.core.work._next_look", 0)
         for name, module in list(sys.modules.items()):
-            if name.startswith("sluicegate.model.prompt") and vars(module).get("checkpoint") is checkpoint:
+            if name.startswith("sluicegate.") and vars(module).get("checkpoint") is checkpoint:
                 monkeypatch.setattr(module, "checkpoint", function)
 
     return install

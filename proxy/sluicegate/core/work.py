@@ -7,15 +7,17 @@ the quickest place that its size allows. If it outstays that place, it is stoppe
 import asyncio
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from operator import length_hint
 from time import monotonic, thread_time
 
 from . import allocator
 
 LARGE_REQUEST_BYTES = 1 << 18
 HEAVY_BYTES = 1 << 24
+FEW_ITEMS = 256
 _LOOP_SECONDS = 0.005  # for which one piece of work, or one burst of requests, may keep the event loop
 _LONG_SECONDS = 0.1  # for which one may keep other long work waiting
 _SECONDS_BETWEEN_LOOKS = 0.001
@@ -103,6 +105,11 @@ def after_checkpoint[Value](value: Value) -> Value:
     if monotonic() > _next_look:
         checkpoint()
     return value
+
+
+def paced[Item](items: Iterable[Item]) -> Iterable[Item]:
+    """The same items, with a checkpoint at each if there are many."""
+    return map(after_checkpoint, items) if length_hint(items) > FEW_ITEMS else items
 
 
 async def compute[Result](

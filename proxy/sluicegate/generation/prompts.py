@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import orjson
 
@@ -15,11 +16,13 @@ from sluicegate.core.request import Chat
 from sluicegate.core.segments import MediaKind, Segment
 from sluicegate.core.work import OutOfTime, compute
 from sluicegate.model.model import Model
+from sluicegate.model.prompt.builder import Rendering
+from sluicegate.model.prompt.control_tokens import ControlTokens
 from sluicegate.model.prompt.media import omitted_kinds, with_media
+from sluicegate.model.prompt.shared_tools import SharedTools, shared
 from sluicegate.routing.replica import Replica
 from sluicegate_handlers.pattern_time import PatternTimeout
 
-from .shared_tools import SharedTools, shared
 from .truncation import truncated
 
 type Reread = Callable[[], Awaitable[Chat]]
@@ -27,8 +30,7 @@ type Reread = Callable[[], Awaitable[Chat]]
 _TOOL_BYTES = 100  # for each choice, in its parser
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     """What a replica's model and backend were when it was rendered for them."""
 
     encoded: Encoded
@@ -59,7 +61,6 @@ class Prompts:
         self._chat, self._weight, self._account, self._reread = chat, weight, account, reread
         self._max_seconds = max_seconds
         self._rendered: dict[object, Prompt] = {}
-        self._shared: SharedTools | None = None
         self._lock = asyncio.Lock()
 
     async def on(self, replica: Replica) -> Prompt:
@@ -101,7 +102,7 @@ class Prompts:
         room = 3 * self._weight.slow_copy(text_size)
         try:
             rendering = await compute(
-                text_size, model.render, chat, backend.control, seconds=self._max_seconds, room=room
+                text_size, _rendered, model, chat, backend.control, seconds=self._max_seconds, room=room
             )
         except OutOfTime:
             problem = f"the chat template needs more than {self._max_seconds:g} s for this request"
@@ -124,7 +125,7 @@ class Prompts:
         rest = self._weight.parsed
         if self._weight.size > SMALL_BYTES:
             with contextlib.suppress(orjson.JSONEncodeError):  # for a number of more than 64 bits
-                rest = await compute(self._weight.size // 16, self._thin_out)
+                rest = await compute(self._weight.size // 16, self._left_of_chat)
         self._account.hold(
             work=0,
             media=0,
@@ -132,12 +133,16 @@ class Prompts:
             prompts=sum([prompt.memory for prompt in self._rendered.values()]),
         )
 
-    def _thin_out(self) -> int:
-        """Gives the memory of what is left of the chat."""
-        own = chat = self._chat
-        if tools := shared(chat.tools):
-            self._shared, chat.tools, own = tools, tools.tools, replace(chat, tools=[])
+    def _left_of_chat(self) -> int:
+        """In bytes."""
+        chat = self._chat
+        own = replace(chat, tools=[]) if isinstance(chat.tools, SharedTools) else chat
         return Weight.of(orjson.dumps(own, default=str)).parsed
+
+
+def _rendered(model: Model, chat: Chat, control: ControlTokens) -> Rendering:
+    chat.tools = chat.tools and shared(chat.tools)
+    return model.render(chat, control)
 
 
 def pattern_timeout(cause: PatternTimeout) -> ApiError:

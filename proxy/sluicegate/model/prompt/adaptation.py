@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from sluicegate.core.work import checkpoint
+from sluicegate.core.work import checkpoint, paced
 
 from .exchanges import CallWriter, Exchange, ExchangeWriter, joined, paired
 from .template import Message
@@ -33,7 +33,7 @@ def adapt(
     turns = _with_opening_user(_fit_instructions(turns, traits), traits)
     if traits.must_alternate:
         turns = _alternating(turns, traits)
-    return [_fit_fields(message, traits) for message in turns]
+    return [_fit_fields(message, traits) for message in paced(turns)]
 
 
 def _is_instruction(message: Message) -> bool:
@@ -118,7 +118,6 @@ def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def _fit_fields(given: Message, traits: Traits) -> Message:
-    checkpoint()
     message = dict(given)
     if message["role"] == "assistant":
         reasoning = message.get("reasoning_content", "" if traits.needs_reasoning else None)

@@ -1,8 +1,7 @@
 """Builds the prompt for a chat: the thinking switch, the closing of a thought, and the prefill."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluicegate.core.errors import ApiError, invalid
 from sluicegate.core.request import Chat, Json
@@ -12,11 +11,11 @@ from sluicegate_handlers import ReplyFormat, detect
 from .control_tokens import ESCAPE, ControlTokens, unescaped
 from .history import History
 from .sample import Sample
+from .shared_tools import escaped_tools
 from .template import ChatTemplate, PromptTooLarge, TemplateFailure
 
 
-@dataclass(frozen=True, slots=True)
-class Rendering:
+class Rendering(NamedTuple):
     text: str  # escaped where the client wrote it
     opening: str  # the part of the assistant's turn that it holds
     held: bool = False  # the proxy closed a thought, and the model may think all the same
@@ -44,7 +43,7 @@ class PromptBuilder:
     def build(self, chat: Chat, control: ControlTokens) -> Rendering:
         typed = [chat.messages, chat.variables, chat.answer_schema]  # the last only for its depth
         messages, variables, _ = control.escaped(typed)
-        tools = control.escaped_tools(chat.tools) if chat.tools else []
+        tools = escaped_tools(chat.tools, control) if chat.tools else []
         if self._past_thought or self._makes_tags_of_keys:
             messages = [
                 self._suited(given, message, control) if message["role"] == "assistant" else message

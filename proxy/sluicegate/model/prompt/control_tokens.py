@@ -7,14 +7,12 @@ with an escape inside was typed, and one without is the template's own.
 
 import functools
 import itertools
-import marshal
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from sluicegate.core.errors import ApiError
-from sluicegate.core.request import Json
 from sluicegate.core.segments import Segment, Verbatim
 from sluicegate.core.work import after_checkpoint, checkpoint, compute
 
@@ -23,7 +21,6 @@ ESCAPE = "0" + "".join(secrets.choice("123456789") for _ in range(13))
 MAX_DEPTH = 64
 MAX_ESCAPES = 2_000_000
 MAX_REMEMBERED = 20_000
-_MAX_KEPT_TOOLS_BYTES = 1 << 17
 _STEP = 1 << 18  # characters at a time, since no other thread runs during one call
 _SHORT = 32  # as keys and roles are, which repeat
 _LONGEST_LOOK_ALIKE = 164
@@ -124,6 +121,7 @@ class ControlTokens:
         It shares each part that needs no escape with the original.
         """
         spared, left = self._sparing(sparing), MAX_ESCAPES
+        containers = itertools.count(1)
         plain = set[str]()  # short texts that need no escape
 
         def escape(text: str) -> str:
@@ -147,7 +145,8 @@ class ControlTokens:
             if depth == MAX_DEPTH:
                 raise ApiError(f"the request is nested more than {MAX_DEPTH} levels deep", code="too_deep")
             depth += 1
-            checkpoint()
+            if not next(containers) % 32:
+                checkpoint()
             if isinstance(item, list):
                 members = [copy(member, depth) for member in item]
                 return item if members == item else members
@@ -161,14 +160,6 @@ class ControlTokens:
             return item if copied == item else copied
 
         return copy(value, 0)
-
-    def escaped_tools(self, tools: list[Json]) -> list[Json]:
-        """An agent sends the same tools every time, so their copy is shared. Nothing may change it."""
-        exact = marshal.dumps(tools, 2)  # the last version that does not depend on what is shared in memory
-        copy: list[Json] = (
-            self.escaped(tools) if len(exact) > _MAX_KEPT_TOOLS_BYTES else _kept_tools(self, exact)
-        )
-        return copy
 
     def whole_in(self, text: str) -> list[str]:
         return [token for token in self.known if token in text] if self._escape(text) is not text else []
@@ -220,8 +211,3 @@ class ControlTokens:
             segments += [unescaped(text[position:start]), Verbatim(text[start])]
             position = start + 1
         return [*segments, unescaped(text[position:])]
-
-
-@functools.lru_cache(16)
-def _kept_tools(control: ControlTokens, exact: bytes) -> Any:
-    return control.escaped(marshal.loads(exact))

@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError, meta, nodes
 
-from sluicegate.core.work import checkpoint
+from sluicegate.core.work import checkpoint, paced
 
 from .sandbox.environment import Sandbox, strftime_now
 from .sandbox.failures import PromptTooLarge, TemplateFailure
-from .sandbox.sizes import SizeLimit, paced
+from .sandbox.sizes import SizeLimit
 
 __all__ = ["MAX_CHARACTERS", "ChatTemplate", "Message", "PromptTooLarge", "TemplateFailure", "Tool"]
 

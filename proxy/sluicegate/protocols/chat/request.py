@@ -6,7 +6,7 @@ from pydantic import Field, with_config
 
 from sluicegate.core.errors import invalid, refusal
 from sluicegate.core.request import Chat, Json, past_call
-from sluicegate.core.work import checkpoint
+from sluicegate.core.work import paced
 from sluicegate.protocols.base import MAX_CHOICES, MAX_TOOLS
 from sluicegate.protocols.fields.request import Request
 from sluicegate.protocols.media import Attachments, joined
@@ -111,7 +111,7 @@ class ChatRequest(Request):
             raise invalid("top_logprobs", "needs logprobs to be true")
         chat = self.empty_chat()
         attachments = Attachments(chat)
-        chat.messages = [_message(position, one, attachments) for position, one in enumerate(self.messages)]
+        chat.messages = [_message(at, one, attachments) for at, one in enumerate(paced(self.messages))]
         chat.tools = self._tools()
         chat.parallel_calls = self.parallel_tool_calls is not False and not self.functions
         chat.prefill = bool(self.continue_final_message)
@@ -151,7 +151,6 @@ class ChatRequest(Request):
 
 
 def _message(position: int, message: _Message, attachments: Attachments) -> Json:
-    checkpoint()
     role = message["role"]
     if message.get("audio") or message.get("images"):
         name = "audio" if message.get("audio") else "images"

@@ -20,12 +20,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 from jinja2.utils import Namespace
 from markupsafe import Markup
 
-from sluicegate.core.work import checkpoint
+from sluicegate.core.work import after_checkpoint, checkpoint
 
 from .failures import TemplateFailure
 from .filters import bounded_filters
 from .instrument import Hook, Instrumenter
-from .sizes import METHOD_SIZES, OPERATORS, SizeLimit, after_checkpoint, brace_size
+from .sizes import METHOD_SIZES, OPERATORS, SizeLimit, brace_size
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS_ATTRIBUTES: dict[type, frozenset[str]] = {

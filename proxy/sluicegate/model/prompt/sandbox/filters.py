@@ -7,7 +7,9 @@ from typing import Any
 from jinja2 import Environment, nodes, pass_eval_context
 from jinja2.runtime import Context
 
-from .sizes import FILTER_SIZES, SizeLimit, paced
+from sluicegate.core.work import paced
+
+from .sizes import FILTER_SIZES, SizeLimit
 
 type Filter = Callable[..., Any]
 

@@ -5,7 +5,6 @@ An operation that can multiply its input is sized before it runs. Any other is c
 
 import functools
 import json
-import marshal
 import operator
 import re
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
@@ -13,29 +12,16 @@ from typing import Any, NoReturn
 
 from jinja2.utils import Namespace
 
-from sluicegate.core.work import checkpoint
+from sluicegate.core.work import FEW_ITEMS, checkpoint, paced
 
 from .failures import PromptTooLarge
+from .kept_json import kept
 
 _SLOT = 8  # what a list spends on each item, in bytes
 _MAX_BITS = 1 << 14  # Python will not write a longer number, and arithmetic on one cannot be interrupted
-_QUICK_ITEMS = 256
 _QUICK_JSON = 1 << 18
-_MAX_KEPT_JSON = 4096  # bytes
-_KEPT_JSON_COUNT = 1024
-_kept_json: dict[object, str] = {}
 _VIEWS = (KeysView, ValuesView, ItemsView)
 _SCALARS = frozenset({bool, float, type(None)})
-
-
-def paced(items: Any) -> Any:
-    """The same items, with a checkpoint at each if there are many."""
-    return map(after_checkpoint, items) if operator.length_hint(items) > _QUICK_ITEMS else items
-
-
-def after_checkpoint[Value](value: Value) -> Value:
-    checkpoint()
-    return value
 
 
 class SizeLimit:
@@ -74,7 +60,7 @@ class SizeLimit:
         margin += indent
         count = len(value)
         size += count * (2 + margin)
-        for item in items if count <= _QUICK_ITEMS else map(after_checkpoint, items):
+        for item in items if count <= FEW_ITEMS else paced(items):
             if type(item) is str:
                 size += len(item)
             elif (size := size + self.measure(item, indent, margin)) > self.characters:
@@ -130,23 +116,9 @@ class SizeLimit:
         options = ensure_ascii, indent, separators and tuple(separators), sort_keys
         if type(value) is list and value and type(value[0]) is dict and indent is None and not separators:
             # As tools are: one by one, they are remembered, and none is too large for the quick encoder.
-            return self.checked(f"[{', '.join(self.counted(self._kept(one, options) for one in value))}]")
-        return self._kept(value, options)
-
-    def _kept(self, value: Any, options: tuple[bool, int | str | None, Any, bool]) -> str:
-        try:
-            exact = marshal.dumps(value) if type(value) is dict else None
-        except ValueError:  # it holds something of Jinja's
-            exact = None
-        if exact is None or len(exact) > _MAX_KEPT_JSON:
-            return self._tojson(value, *options)
-        # An agent's tools and past calls come again with every request.
-        if (text := _kept_json.get((exact, options))) is None:
-            text = self._tojson(value, *options)
-            if len(_kept_json) >= _KEPT_JSON_COUNT:
-                _kept_json.clear()
-            if len(text) <= 2 * _MAX_KEPT_JSON:
-                _kept_json[exact, options] = text
+            text = f"[{', '.join(self.counted(kept(one, options, self._tojson) for one in value))}]"
+        else:
+            text = kept(value, options, self._tojson)
         return text if len(text) <= self.characters else self.refuse()
 
     def _tojson(
