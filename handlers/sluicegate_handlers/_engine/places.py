@@ -4,6 +4,8 @@ Outside a call the state is a `Place`, and each marker moves to another. Inside 
 and hands back through the methods of `Caller`.
 """
 
+import functools
+
 from .._arguments.caller import Caller
 from .._arguments.gap import Found, Gap
 from .._arguments.json_arguments import ArgumentsReader
@@ -17,6 +19,11 @@ from .openers import Opener
 from .scanner import Rule
 
 _SINKS: dict[str, Kind] = {"thought": REASONING, "answer": CONTENT, "broken_call": ARGUMENTS}
+
+
+@functools.lru_cache(1024)
+def _thinking_or_not(place: Place, may_think: bool) -> Place:
+    return place._replace(may_think=may_think)
 
 
 class _Outside(Reader):
@@ -49,7 +56,7 @@ class Places(Caller):
     def _go(self, place: Place) -> None:
         self._has_answer |= place.name == "answer" and not place.trial
         may_think = place.name == "start" and not self._has_answer and not place.trial
-        self.place = place = place if may_think == place.may_think else place._replace(may_think=may_think)
+        self.place = place = place if may_think == place.may_think else _thinking_or_not(place, may_think)
         self.watchful = bool(place.trial)
         if place.name != "ended":
             self.thinking = place.name in ("new_thought", "thought") or place.trial == "thought"

@@ -31,7 +31,7 @@ class Framing(Protocol):
 class Listener(Protocol):
     @property
     def flush(self) -> Flush:
-        """Called when all the tokens of one read have been taken."""
+        """Called when all the tokens of one read have been taken, unless it ends the exchange."""
 
     def take(self, token: Token) -> None: ...
 
@@ -105,15 +105,17 @@ class Stream(Exchange):
                     break
             if self.is_stopped:
                 break
-        connection = self.connection
-        if self._is_gathered and connection and (writes := connection.gatherer.writes) is not None:
-            writes.append(self._flush_late)
-        else:
-            listener.flush(self)
         if not self.began_at:
             self._begin(now)
         elif self.alive_at - heard_at > self.longest_gap:
             self.longest_gap = self.alive_at - heard_at
+        connection = self.connection
+        if self.ended and connection and connection.is_complete:
+            return  # the listener's task wakes now, and sends these tokens with the reply's end
+        if self._is_gathered and connection and (writes := connection.gatherer.writes) is not None:
+            writes.append(self._flush_late)
+        else:
+            listener.flush(self)
         if self._interval and connection:
             is_busy = connection.gatherer.is_busy(self.produced - produced, now)
             if is_busy or self._is_gathered:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import logging
 import signal
@@ -35,7 +34,7 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
     try:
         assert runner.server
         connections = app.get(CONNECTIONS)
-        accept = functools.partial(connections.accept, runner.server) if connections else runner.server
+        accept = connections.protocol_factory(runner.server) if connections else runner.server
         try:
             listener = await asyncio.get_running_loop().create_server(accept, host, port, backlog=2048)
         except OSError as error:

@@ -3,8 +3,7 @@
 import random
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .work import LARGE_REQUEST_BYTES, checkpoint
 
@@ -29,8 +28,7 @@ def marks_in(json: bytes) -> int:
     return len(json.translate(None, _NO_MARKS))
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
+class Weight(NamedTuple):
     """What a JSON text will take in memory. The work on one that is not huge is too small to count."""
 
     size: int

@@ -2,8 +2,7 @@
 
 import asyncio
 import sys
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sluicegate.backends.base import Backend, Completion
 from sluicegate.backends.stream import Flush, Stream
@@ -31,8 +30,7 @@ class Client(Protocol):
         """The backend has sent a first token, so the request is known to be good."""
 
 
-@dataclass(frozen=True, slots=True)
-class ReplyContext:
+class ReplyContext(NamedTuple):
     """What the choices of one chat request share."""
 
     chat: Chat
@@ -84,6 +82,7 @@ class Driver:
             raise failures.exceptions[0] from None
         self._client.start(self.usage)
         if not self._told.prompt:
+            self.flush(None)
             await self._count_prompt(lease.replica)
         return ending
 
@@ -100,6 +99,7 @@ class Driver:
         choice = self._choice_for(prompt, backend)
         while not isinstance(step := choice.next(), Ending):
             if isinstance(step, Check):
+                self.flush(None)
                 await self._check_soon(choice)
                 continue
             try:
@@ -139,7 +139,7 @@ class Driver:
 
     async def _ask(self, ask: Ask, prompt: Prompt, backend: Backend, choice: Choice) -> None:
         request, constraint = self._request, ask.constraint or UNCONSTRAINED
-        if ask.reason:
+        if choice.has_begun:
             self.flush(None)
         if constraint.schema is not None and await request.checker.schema_problem(constraint.schema):
             # A tool that is not strict may have such a schema, and still be called.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from sluicegate.core.request import Chat, Constraint, Json
 from sluicegate.core.settings import ModelSettings
@@ -10,8 +11,7 @@ from sluicegate_handlers import ReplyFormat
 from sluicegate_handlers.events import Tools
 
 
-@dataclass(frozen=True, slots=True)
-class Setup:
+class Setup(NamedTuple):
     chat: Chat
     format: ReplyFormat
     control: ControlTokens

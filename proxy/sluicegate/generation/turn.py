@@ -24,8 +24,8 @@ class Turn:
             self._ordinary.write(text)
             return text, False
         spellings, ends = self._control.spellings, self._control.end_ids
-        last = next((number for number in ids if number in ends or number in self._stop_ids), None)
-        if last is not None:
+        stops = [number for number in ids if number in ends or number in self._stop_ids]
+        if (last := stops[0] if stops else None) is not None:
             text = self._before(last, text, ids)
         # Without ids, a token that lies whole in one frame is taken for real.
         real = [spellings[one] for one in ids if one in spellings] if ids else self._control.whole_in(text)

@@ -83,7 +83,6 @@ class Admission:
     def install(self, app: web.Application, metrics: Metrics) -> None:
         """Keep watch while the application runs, and show the use of each limit."""
         connections = app[CONNECTIONS] = self.connections
-        app.middlewares.append(connections.note_request)
         app.cleanup_ctx.append(self._keep_sweeping)
         use = metrics.gauge("limit_use", "How much of a limited resource is in use.", "resource")
         limit = metrics.gauge("limit", "How much of a resource may be in use.", "resource")

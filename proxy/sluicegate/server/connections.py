@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
 lazy import resource  # not on Windows
@@ -11,7 +11,6 @@ lazy import resource  # not on Windows
 import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
 
 from sluicegate.core.errors import Overloaded
 from sluicegate.core.settings import Settings
@@ -52,7 +51,7 @@ class Connections:
         """Each stream's socket to its backend is set aside. An idle connection takes memory too."""
         return min(_sockets() - stream_limit(self.settings), max(1024, 4 * self.settings.max_streams))
 
-    def accept(self, server: web.Server) -> asyncio.Protocol:
+    def _accept(self, server: web.Server) -> asyncio.Protocol:
         self._turns.note_connection()
         if len(self.open) >= self.limit:
             self.on_shed()
@@ -63,10 +62,16 @@ class Connections:
         self._silent_since[connection] = monotonic()
         return connection
 
-    @web.middleware
-    def note_request(self, request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
-        self._silent_since.pop(request.protocol, None)
-        return handler(request)
+    def protocol_factory(self, server: web.Server) -> Callable[[], asyncio.Protocol]:
+        """For a listener. A middleware could note each request too, but at several times the cost."""
+        make_request = server.request_factory
+
+        def make_noted_request(message: Any, payload: Any, protocol: Any, *rest: Any) -> web.BaseRequest:
+            self._silent_since.pop(protocol, None)
+            return make_request(message, payload, protocol, *rest)
+
+        server.request_factory = make_noted_request
+        return lambda: self._accept(server)
 
     def _forget(self, connection: web.RequestHandler) -> None:
         self.open.discard(connection)

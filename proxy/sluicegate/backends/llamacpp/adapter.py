@@ -71,10 +71,9 @@ class LlamaCpp(Backend):
     def encoding(self) -> object:
         return super().encoding, self.identity.details
 
-    async def _learn_media_marker(self, prompt: Sequence[Encoded]) -> None:
+    async def _learn_media_marker(self) -> None:
         """Each process has a random one, and a restart or a reload may fall between two health checks."""
-        if prompt[0].attached:
-            self._media_marker = (await self.fetch("/props")).get("media_marker") or "<__media__>"
+        self._media_marker = (await self.fetch("/props")).get("media_marker") or "<__media__>"
 
     async def _tokens(self, text: str, **options: bool) -> list[Any]:
         tokens: list[Any] = (await self.fetch("/tokenize", {"content": text, **options}))["tokens"]
@@ -132,7 +131,7 @@ class LlamaCpp(Backend):
 
     async def _count_with_media(self, prompt: Sequence[Encoded]) -> int:
         """`/tokenize` takes none, so the model reads the prompt, and then has it in its cache."""
-        await self._learn_media_marker(prompt)
+        await self._learn_media_marker()
         body = {"prompt": PROMPT, "n_predict": 1, "response_fields": ["tokens_evaluated"]}
         reply = await self.exchange(self.path, body, prompt, may_wait=True)
         match answer := reply.json():
@@ -155,7 +154,8 @@ class LlamaCpp(Backend):
         return as_json(prompt, self._media_marker)
 
     async def complete(self, completion: Completion, stream: Stream) -> None:
-        await self._learn_media_marker(completion.prompt)
+        if completion.prompt[0].attached:
+            await self._learn_media_marker()
         await super().complete(completion, stream)
 
     def fit_schema(self, schema: Json) -> Json:

@@ -116,7 +116,7 @@ class Connection(asyncio.Protocol):
         self._done: asyncio.Future[None] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
         self._head_bytes = 0
-        self._complete = self.reusable = self.is_half_closed = False
+        self.is_complete = self.reusable = self.is_half_closed = False
         self.idle_since = 0.0
 
     async def run(self, request: Sequence[bytes], exchange: Exchange) -> None:
@@ -124,7 +124,7 @@ class Connection(asyncio.Protocol):
             raise BackendError("the backend closed the connection at once", "backend_disconnected")
         self.exchange, exchange.connection = exchange, self
         self._done = self._loop.create_future()
-        self._head_bytes, self._complete, self.reusable = 0, False, False
+        self._head_bytes, self.is_complete, self.reusable = 0, False, False
         if self._is_tls:
             self._unsent.extend(map(memoryview, filter(None, request)))
             self._write_slices()
@@ -222,7 +222,7 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.fail(BackendError("the backend's headers are too large", "backend_protocol"))
-        if self._complete:
+        if self.is_complete:
             self.succeed()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -235,7 +235,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self.exchange and self.exchange.status:
-            self._complete, self.reusable = True, self._parser.should_keep_alive()
+            self.is_complete, self.reusable = True, self._parser.should_keep_alive()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._opened.discard(self)

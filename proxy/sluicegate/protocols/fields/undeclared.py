@@ -106,7 +106,7 @@ def _unknown(fields: Fields, prefix: str) -> Iterator[tuple[str, Mapping[str, st
             raise refusal(name, "this field is not supported")
     values = vars(fields)
     for name in sorted(values.keys() & fields.model_fields_set):
-        if isinstance(value := values[name], Fields):
+        if Fields in type(value := values[name]).__mro__:  # `isinstance` is slow with a model
             yield from _unknown(value, f"{prefix}{name}.")
 
 
