@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import orjson
+import shares
 import uvloop
 import workloads
 from chart import ratio_chart
@@ -71,8 +72,12 @@ def table(*heads):
     print("|---" * len(heads) + "|")
 
 
-async def medians(options, measurements):
-    rounds = [[await measure() for measure in measurements] for _ in range(options.rounds)]
+async def medians(options, measurements, load=None):
+    """A load of requests takes a fraction of a second, so it gets more rounds."""
+    rounds = []
+    for number in range(options.rounds * (5 if load and load.requests > 1 else 1)):
+        way = -1 if number % 2 else 1  # so that none is always first
+        rounds.append([await measure() for measure in measurements[::way]][::way])
     return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
 
 
@@ -89,7 +94,7 @@ async def peers(rig, options):
     for name in options.loads:
         load, contenders = LOADS[name], proxies + [ungathered] * (name not in TARGETS)
         nginx, smg, *ours = await medians(
-            options, [lambda p=p, n=load: rig.measure(p, n) for p in contenders]
+            options, [lambda p=p, n=load: rig.measure(p, n) for p in contenders], load
         )
         report(f"`{name}`", TARGETS.get(name, GATHERED_TARGET), unit(load), nginx, smg, ours[0])
         if ours[1:]:
@@ -102,18 +107,36 @@ async def peers(rig, options):
 
 
 async def change(rig, options):
-    """This checkout beside another build, both without gathering."""
+    """This checkout beside another build. Each has its default settings."""
     if not options.before:
         return
-    off = {"SLUICEGATE_STREAM_INTERVAL": "0"}
-    proxies = [await rig.start("sluicegate", program=one, variables=off) for one in (options.before, None)]
-    table("Load", "Unit", "Before", "Now", "Now / before")
+    proxies = [await rig.start("sluicegate", program=one) for one in (options.before, None)]
+    ungathered = await rig.start("sluicegate", flags=UNGATHERED)
+    table("Load", "Unit", "Before", "Now", "Now / before", "Ungathered / before")
     for name in options.loads:
-        load = LOADS[name]
-        before, now = await medians(options, [lambda p=p, n=load: rig.measure(p, n) for p in proxies])
-        row(f"`{name}`", unit(load), before, now, now / before)
+        load, contenders = LOADS[name], proxies + [ungathered] * (name not in TARGETS)
+        before, now, *other = await medians(
+            options, [lambda p=p, n=load: rig.measure(p, n) for p in contenders], load
+        )
+        row(f"`{name}`", unit(load), before, now, now / before, other[0] / before if other else "")
     before, now = (proxy.resident_mb() for proxy in proxies)
-    row("`memory`", "MB resident", before, now, now / before)
+    row("`memory`", "MB resident", before, now, now / before, "")
+    for proxy in (*proxies, ungathered):
+        proxy.close()
+
+
+async def profile(rig, options):
+    """It runs only if it is asked for, since it needs `perf`."""
+    variables, columns = {"PYTHONPERFSUPPORT": "1"}, {}
+    for name, flags in (("json", []), ("json", UNGATHERED), ("tiny", []), ("agent", [])):
+        proxy = await rig.start("sluicegate", flags=flags, variables=variables)
+        await rig.measure(proxy, LOADS[name])
+        async with shares.sampled(proxy.child.pid) as columns[f"`{name}`" + ", ungathered" * bool(flags)]:
+            await medians(options, [lambda p=proxy, n=name: rig.measure(p, LOADS[n])])
+        proxy.close()
+    table("Share of the CPU, %", *columns)
+    for part in shares.NAMES:
+        row(part, *(round(column[part]) for column in columns.values()))
 
 
 async def paths(rig, options):
@@ -126,7 +149,7 @@ async def paths(rig, options):
     for name in ("stream", "agent"):
         load = LOADS[name]
         chat, *others = await medians(
-            options, [lambda k=k, a=a, n=load: rig.measure(proxies[k], n, a) for k, a in ways]
+            options, [lambda k=k, a=a, n=load: rig.measure(proxies[k], n, a) for k, a in ways], load
         )
         row(f"`{name}`", *(round(other / chat, 2) for other in others))
 
@@ -247,12 +270,14 @@ async def features(rig, options):
     print(f"\nA scrape of /metrics: {(plain.cpu_seconds() - before) / 200 * 1e3:.2f} ms")
 
 
-PARTS = {part.__name__: part for part in (peers, change, paths, crowd, start, wide, features)}
+PARTS = {part.__name__: part for part in (peers, change, paths, crowd, start, wide, features, profile)}
 
 
 async def main():
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=[part for part in PARTS if part != "profile"]
+    )
     arguments.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="for the peers")
     arguments.add_argument("--rounds", type=int, default=5)
     arguments.add_argument("--chart", type=Path, help="an SVG file to write")
