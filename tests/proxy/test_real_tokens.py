@@ -2,8 +2,11 @@
 
 import json
 import logging
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sluicegate.model.prompt import control_tokens
 from sluicegate.telemetry.logs import JsonFormatter
@@ -63,6 +66,14 @@ async def test_a_typed_token_stays_text_where_a_long_prompt_is_cut_for_scanning(
     typed = "x" * before + "<|unused|>" + "[a]" * 200
     await proxy.chat(messages=[{"role": "user", "content": typed}])
     assert real_tokens(backend) == OWN and typed in backend.asks[0].prompt
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.text("x1<", max_size=70), min_size=1, max_size=8))
+def test_escapes_are_found_wherever_the_steps_fall(pieces):
+    with mock.patch.object(control_tokens, "_STEP", 20):
+        found = control_tokens._between_escapes(control_tokens.ESCAPE.join(pieces))
+        assert [piece for some in found for piece in some] == pieces
 
 
 async def test_a_key_that_the_template_makes_into_a_tag_stays_text(start):

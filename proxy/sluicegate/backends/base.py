@@ -178,10 +178,13 @@ class Backend(ABC):
                 if not isinstance(one, Verbatim)
             ]
         )
+        return await compute(size, self._encode_with_one_bos, segments, is_start)
+
+    def _encode_with_one_bos(self, segments: Sequence[Segment], is_start: bool) -> Encoded:
         if is_start and self.adds_bos and isinstance(first := segments[0], str):
             bos = self.markers.files.special_tokens.get("bos_token", "")
             segments = [first.removeprefix(bos), *segments[1:]]
-        return await compute(size, self._encode, segments, is_start)
+        return self._encode(segments, is_start)
 
     def _encode(self, segments: Sequence[Segment], is_start: bool) -> Encoded:
         return Encoded(inside_quotes(as_text(segments)))

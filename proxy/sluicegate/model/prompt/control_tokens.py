@@ -43,17 +43,32 @@ def look_alikes_in(text: str) -> set[str]:
 
 
 def unescaped(text: str) -> str:
-    return "".join(map("".join, _between_escapes(text))) if ESCAPE in text else text
+    return text if _is_short_and_plain(text) else "".join(map("".join, _between_escapes(text)))
+
+
+def _is_short_and_plain(text: str) -> bool:
+    return len(text) <= _STEP and ESCAPE not in text
 
 
 def _between_escapes(text: str) -> Iterator[list[str]]:
-    """Some at a time, since there can be millions."""
+    """Some at a time, since there can be millions, and no search runs for long."""
     start = 0
-    while (end := text.find(ESCAPE, start + _STEP)) >= 0:
-        checkpoint()
-        yield text[start:end].split(ESCAPE)
+    while len(text) - start > _STEP:
+        end = _next_escape(text, start + _STEP)
+        searched = min(end, start + _STEP + len(ESCAPE))  # no escape lies between this and the end
+        *pieces, last = text[start:searched].split(ESCAPE)
+        yield [*pieces, text[searched - len(last) : end]]
         start = end + len(ESCAPE)
-    yield text[start:].split(ESCAPE)
+    if start <= len(text):
+        yield text[start:].split(ESCAPE)
+
+
+def _next_escape(text: str, start: int) -> int:
+    for at in range(start, len(text), _STEP):
+        checkpoint()
+        if (found := text.find(ESCAPE, at, at + _STEP + len(ESCAPE))) >= 0:
+            return found
+    return len(text)
 
 
 class ControlTokens:
@@ -166,7 +181,7 @@ class ControlTokens:
 
     async def segments(self, text: str) -> list[Segment]:
         """Escaped text, with the first character of each typed control token set apart."""
-        if ESCAPE not in text:
+        if _is_short_and_plain(text):
             return [text]
         plain, look_alikes = await compute(len(text), self._scan, text)
         typed = await self._control_among(look_alikes)
