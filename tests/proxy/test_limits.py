@@ -12,7 +12,7 @@ import pytest
 
 from sluicegate.core.memory import MAX_VALUES
 from sluicegate.protocols.base import MAX_CHOICES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOOLS
-from support.backend import STALL, Ask
+from support.backend import ERROR_FRAME, STALL, Ask
 from support.proxy import QUESTION, THINKING_OFF, eventually, tool
 from support.sockets import endless, request_bytes, send_raw, settled
 
@@ -95,6 +95,19 @@ async def test_a_large_request_is_freed_without_the_garbage_collector(start, cle
         writer.write(body)
         assert b" %d " % status in await reader.readuntil(b"\r\n\r\n")
     assert tracemalloc.get_traced_memory()[0] < 8_000_000
+
+
+@pytest.mark.parametrize("fields", [{}, {"n": 3}, {"tool_choice": "required"}], ids=str)
+@pytest.mark.parametrize("script", [["ok"], [ERROR_FRAME]], ids=["served", "failed"])
+async def test_tools_are_freed_without_the_garbage_collector(start, cleanup, script, fields):
+    backend, proxy = await start()
+    backend.ask, backend.script = lambda *_: Ask({}, {}, [0], "", None, None, None), lambda _: script
+    cleanup.callback(gc.enable)
+    gc.collect()
+    gc.disable()
+    await proxy.chat(tools=[tool(f"tool_{number}", unusual="string") for number in range(2000)], **fields)
+    await settled(proxy, backend)
+    assert sum(type(one) is dict and "unusual" in one for one in gc.get_objects()) < 10
 
 
 async def test_values_are_counted_exactly_wherever_strings_and_escapes_fall(start):

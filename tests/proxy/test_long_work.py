@@ -109,6 +109,7 @@ def many(monkeypatch):
     """The fields of a request that counts as having a great many values."""
     monkeypatch.setattr("sluicegate.server.chat.MANY_VALUES", 100)
     monkeypatch.setattr(many_values, "_LONGEST_TURN", 600)
+    monkeypatch.setattr(many_values, "_AFTERMATH_SECONDS", 0)
     return COMMAS | {"metadata": {"rows": [0] * 200}}
 
 
@@ -116,7 +117,7 @@ def many(monkeypatch):
 async def test_requests_with_a_great_many_values_take_short_turns(start, monkeypatch, many, slow_one_leaves):
     monkeypatch.setattr(many_values, "_LONGEST_TURN", 600 if slow_one_leaves else 0.1)
     backend, proxy = await start(LOOPING, template_timeout=600)
-    thresholds = gc.get_threshold()
+    gc.set_threshold(*(thresholds := many_values._THRESHOLDS))  # an earlier test's loop may have ended first
     async with meanwhile(proxy.chat(**many, **FOR_EVER)) as (slow,):
         await eventually(lambda: gc.get_threshold() != thresholds)
         behind = asyncio.create_task(proxy.chat(**many))
@@ -126,7 +127,7 @@ async def test_requests_with_a_great_many_values_take_short_turns(start, monkeyp
             slow.cancel()
         assert (await behind).content == "ok"
     await settled(proxy, backend)
-    assert gc.get_threshold() == thresholds
+    await eventually(lambda: gc.get_threshold() == thresholds)
 
 
 async def test_one_that_waits_for_a_server_gives_up_its_turn(start, many):

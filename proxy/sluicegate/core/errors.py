@@ -8,6 +8,7 @@ SetupError          the operator's to fix; shown as one line
 """
 
 import logging
+import traceback
 
 log = logging.getLogger(__name__)
 
@@ -59,3 +60,10 @@ def refusal(param: str, why: str) -> ApiError:
 
 def invalid(param: str, why: str) -> ApiError:
     return ApiError(f"{param}: {why}", code="invalid_value", param=param)
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """An error's frames hold its request in a cycle, which the collector may leave for a long time."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__

@@ -7,13 +7,12 @@ from typing import NamedTuple, Protocol
 from sluicegate.backends.base import Backend, Completion
 from sluicegate.backends.stream import Flush, Stream
 from sluicegate.core.errors import ApiError
-from sluicegate.core.request import UNCONSTRAINED, Chat, Constraint, Ending, Usage, Write
+from sluicegate.core.request import UNCONSTRAINED, Chat, Constraint, Ending, Json, Usage, Write
 from sluicegate.core.settings import Settings
 from sluicegate.core.token import Token
 from sluicegate.routing.lease import Lease
 from sluicegate.routing.replica import Replica
 from sluicegate.telemetry.observer import Observer
-from sluicegate_handlers.events import Tools
 
 from .capture.recording import RecordedChoice, Recording
 from .choice import Choice
@@ -34,7 +33,7 @@ class ReplyContext(NamedTuple):
     """What the choices of one chat request share."""
 
     chat: Chat
-    schemas: Tools
+    schemas: dict[str, Json]
     contract: Contract | None
     prompts: Prompts
     settings: Settings

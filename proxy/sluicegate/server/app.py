@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from sluicegate.core.errors import ApiError, SetupError, reportable
+from sluicegate.core.errors import ApiError, SetupError, forget_frames, reportable
 from sluicegate.core.settings import Settings
 from sluicegate.generation.capture import saving
 from sluicegate.generation.validation.checker import Checker
@@ -119,7 +118,7 @@ class Service:
                 response = error_response(protocol, observer.error, observer.reply_headers)
                 status = response.status
             finally:
-                _forget_frames(observer.error)
+                forget_frames(observer.error)
                 self.admission.leave(ticket)
                 observer.close(status)
             if self.admission.is_draining:
@@ -153,10 +152,3 @@ class Service:
             error = ApiError("this route takes POST", status=405, code="method_not_allowed")
         nearest = (protocol for path, protocol in PROTOCOLS.items() if request.path.startswith(path))
         return error_response(next(nearest, ChatCompletions), error)
-
-
-def _forget_frames(error: BaseException | None) -> None:
-    """An error's frames hold the body in a cycle, which the collector may leave for a long time."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error.__traceback__, error = None, error.__context__

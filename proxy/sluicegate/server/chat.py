@@ -53,8 +53,9 @@ class ChatRoute:
                 if contract := Contract.of(chat):
                     await self._checker.refuse_unusable(contract)
             self._admission.many_values.leave(ticket)
+            schemas = contract.schemas if contract else chat.schemas()
             shared = ReplyContext(
-                chat, chat.schemas(), contract, prompts, snapshot.settings, self._checker, observer
+                chat, schemas, contract, prompts, snapshot.settings, self._checker, observer
             )
             return await (Streamed if reply.stream else Whole)(shared, reply, lease, ticket).deliver(request)
 

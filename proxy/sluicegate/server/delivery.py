@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 
 from sluicegate.backends.stream import Flush
-from sluicegate.core.errors import ApiError, reportable
+from sluicegate.core.errors import ApiError, forget_frames, reportable
 from sluicegate.core.request import Ending, Usage, Write
 from sluicegate.core.token import Logprob
 from sluicegate.core.work import compute
@@ -40,6 +41,9 @@ async def _all_or_none(tasks: list[asyncio.Task[None]]) -> None:
     finally:
         if running := [task for task in tasks if task.cancel()]:
             await asyncio.wait(running)
+        for task in tasks:
+            if not task.cancelled() and task.exception() is not sys.exception():
+                forget_frames(task.exception())
 
 
 def _joined(events: list[Written]) -> Iterator[Written]:
@@ -108,6 +112,7 @@ class _Delivery(ABC):
             # Through the drivers, the reply would hold itself and its prompt until the collector came.
             self._reply.usage_so_far = usages.__getitem__
             self._add_up(usages)
+            request.schemas.clear()  # a parser is a cycle, and would keep them as long
 
     async def _run(self, choice: int, driver: Driver) -> None:
         with self._lease.fork() if choice else self._lease as lease:
