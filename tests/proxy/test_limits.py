@@ -122,6 +122,23 @@ async def test_values_are_counted_exactly_wherever_strings_and_escapes_fall(star
             assert response.status == status
 
 
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+async def test_only_one_long_text_with_an_emoji_is_past_that_limit(start, monkeypatch, ensure_ascii):
+    monkeypatch.setattr("sluicegate.server.json_limits.MAX_WIDE_TEXT_BYTES", 500_000)
+    backend, proxy = await start()
+    backend.ask = lambda *_: Ask({}, {}, [0], "", None, None, None)
+    half = 'say "hello" ' * 30_000
+    for texts, status in [
+        ([half * 2 + "🙂"], 413),
+        (["🙂" + half * 2], 413),
+        (["🙂", half * 2, "🙂"], 200),
+        ([half + "🙂", "🙂" + half], 200),
+    ]:
+        messages = [{"role": "user", "content": text} for text in texts]
+        data = json.dumps({"messages": messages}, ensure_ascii=ensure_ascii).encode()
+        assert (await proxy.http.post(proxy.url + "/v1/chat/completions", data=data)).status == status
+
+
 async def test_a_prompt_past_the_limit_is_refused(start):
     _, proxy = await start(max_prompt_characters=50_000)
     for size, status in ((49_000, 200), (51_000, 413)):

@@ -62,6 +62,10 @@ def invalid(param: str, why: str) -> ApiError:
     return ApiError(f"{param}: {why}", code="invalid_value", param=param)
 
 
+def too_large(message: str) -> ApiError:
+    return ApiError(message, status=413, code="request_too_large")
+
+
 def forget_frames(error: BaseException | None) -> None:
     """An error's frames hold its request in a cycle, which the collector may leave for a long time."""
     while error:

@@ -28,6 +28,15 @@ def marks_in(json: bytes) -> int:
     return len(json.translate(None, _NO_MARKS))
 
 
+def has_emoji(json: bytes) -> bool:
+    """Or any other character for which Python gives each character of a string four bytes."""
+    return _has_raw_emoji(json) or (b"\\" in json and bool(_ESCAPED_PAIR.search(json)))
+
+
+def _has_raw_emoji(json: bytes) -> bool:
+    return b"\xf0" in json or b"\xf3" in json or b"\xf4" in json
+
+
 class Weight(NamedTuple):
     """What a JSON text will take in memory. The work on one that is not huge is too small to count."""
 
@@ -40,10 +49,10 @@ class Weight(NamedTuple):
         """Counting every value would cost a third as much as serving the request, so they are sampled."""
         if len(json) <= SMALL_BYTES:
             return cls(len(json), 4, marks_in(json))
-        is_wide = b"\xf0" in json or b"\xf3" in json or b"\xf4" in json
-        if len(json) > LARGE_REQUEST_BYTES and not is_wide:
-            is_wide = any(b"\\" in step and _ESCAPED_PAIR.search(step) for step in steps(json))
-        width = 4 if is_wide else 1 if len(json) <= LARGE_REQUEST_BYTES and json.isascii() else 2
+        if len(json) > LARGE_REQUEST_BYTES:
+            width = 4 if any(map(has_emoji, steps(json))) else 2
+        else:
+            width = 4 if _has_raw_emoji(json) else 1 if json.isascii() else 2
         step = _SAMPLING_STEPS[random.getrandbits(3)]  # so that no pattern hides from it
         return cls(len(json), width, marks_in(json[random.getrandbits(8) % step :: step]) * step)
 

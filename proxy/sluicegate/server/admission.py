@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import web
 
 from sluicegate.core import allocator
-from sluicegate.core.errors import ApiError, invalid, shutting_down
+from sluicegate.core.errors import ApiError, invalid, shutting_down, too_large
 from sluicegate.core.settings import Settings
 from sluicegate.core.settings.limits import OWN_MEMORY_BYTES
 from sluicegate.core.work import Turns
@@ -139,7 +139,7 @@ class Admission:
             most = self._room * (_SHARE_FOR_LARGE if needed > _LARGE_HOLDING else _SHARE_FOR_NEW)
             if needed > most:  # no retry could succeed
                 problem = f"the request would take about {needed} bytes, more than max_memory_bytes allows"
-                raise ApiError(problem, status=413, code="request_too_large")
+                raise too_large(problem)
             if self._bytes + more > most:
                 raise _out_of_memory()
         ticket.bytes += more

@@ -8,13 +8,12 @@ from compression import zstd
 
 from aiohttp import web
 
-from sluicegate.core.errors import ApiError
-from sluicegate.core.memory import MAX_VALUES, STEP_BYTES, marks_in, steps
+from sluicegate.core.errors import ApiError, too_large
+from sluicegate.core.memory import STEP_BYTES, steps
 from sluicegate.core.settings import Settings
 from sluicegate.core.work import LARGE_REQUEST_BYTES, checkpoint, compute
 
 from .admission import Ticket
-from .many_values import MANY_VALUES
 
 _EITHER_HEADER = 32
 _BLOCK_BYTES = 1 << 22
@@ -117,39 +116,4 @@ def _inflated(body: bytes) -> Iterator[bytes]:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise _too_large(f"the request is larger than {limit} bytes")
-
-
-def _too_large(message: str) -> ApiError:
-    return ApiError(message, status=413, code="request_too_large")
-
-
-def checked_values(body: bytes) -> int:
-    """How many JSON values a large body has, if they are many. It is refused if they are too many.
-
-    Parsing costs by the value, not by the byte, and no other thread can run meanwhile.
-    """
-    if len(body) <= MAX_VALUES or _total(map(marks_in, steps(body)), MANY_VALUES) <= MANY_VALUES:
-        return 0
-    if (values := _total(_values_in_steps(body), MAX_VALUES)) > MAX_VALUES:
-        raise _too_large(f"the request has more than {MAX_VALUES} JSON values")
-    return values
-
-
-def _total(counts: Iterator[int], enough: int) -> int:
-    total = 0
-    for count in counts:
-        if (total := total + count) > enough:
-            break
-    return total
-
-
-def _values_in_steps(body: bytes) -> Iterator[int]:
-    """Only the marks outside strings count."""
-    is_inside, backslash = False, b""
-    for step in steps(body):
-        unescaped = (backslash + step).replace(b"\\\\", b"").replace(b'\\"', b"")
-        backslash = b"\\" * unescaped.endswith(b"\\")
-        pieces = unescaped.split(b'"')
-        yield marks_in(b"".join(pieces[is_inside::2]))
-        is_inside ^= len(pieces) % 2 == 0
+        raise too_large(f"the request is larger than {limit} bytes")

@@ -17,8 +17,9 @@ from sluicegate.routing.lease import Lease
 from sluicegate.telemetry.observer import Observer
 
 from .admission import Admission, Ticket
-from .body import checked_values, fingerprint_of, read_body
+from .body import fingerprint_of, read_body
 from .delivery import Streamed, Whole
+from .json_limits import checked_values
 from .json_responses import json_response
 from .many_values import MANY_VALUES
 from .snapshot import Snapshot

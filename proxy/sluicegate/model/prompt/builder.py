@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from sluicegate.core.errors import ApiError, invalid
+from sluicegate.core.errors import ApiError, invalid, too_large
 from sluicegate.core.request import Chat, Json
 from sluicegate.core.settings import THINKING_SWITCHES, ModelSettings
 from sluicegate_handlers import ReplyFormat, detect
@@ -130,7 +130,7 @@ class PromptBuilder:
         try:
             return self._history.render(messages, tools, variables, write_calls, chat.add_generation_prompt)
         except PromptTooLarge as failure:
-            raise ApiError(str(failure), status=413, code="request_too_large") from None
+            raise too_large(str(failure)) from None
         except TemplateFailure as failure:
             message = unescaped(str(failure))
             raise ApiError(

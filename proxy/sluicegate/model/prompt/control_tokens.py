@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from sluicegate.core.errors import ApiError
+from sluicegate.core.errors import ApiError, too_large
 from sluicegate.core.segments import Segment, Verbatim
 from sluicegate.core.work import after_checkpoint, checkpoint, compute
 
@@ -143,7 +143,7 @@ class ControlTokens:
             nonlocal left
             if len(text) > left and self._escapes_for(text) > left:
                 problem = f"the request has more than {MAX_ESCAPES} brackets that could begin a token"
-                raise ApiError(problem, status=413, code="request_too_large")
+                raise too_large(problem)
             if (escaped := self._escape(text)) is text:
                 if len(text) < _SHORT:
                     plain.add(text)
