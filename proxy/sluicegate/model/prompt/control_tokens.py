@@ -217,7 +217,7 @@ class ControlTokens:
             match.start()
             for first in {token[0] for token in typed}
             for match in self._finders[first].finditer(text)
-            if first + unescaped(match[1]) in typed
+            if first + unescaped(after_checkpoint(match[1])) in typed
         )
         segments: list[Segment] = []
         position = 0

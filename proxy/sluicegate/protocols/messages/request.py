@@ -1,9 +1,9 @@
 """Anthropic's Messages request."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Required, TypedDict
 
-from pydantic import Field
+from pydantic import Field, with_config
 from pydantic_core import to_json
 
 from sluicegate.core.errors import refusal
@@ -54,11 +54,12 @@ class _OutputConfig(Fields):
     task_budget: Any = None  # a hint
 
 
-class _Message(Echo):
-    role: Literal["user", "assistant", "system"]
-    content: str | Listed[_Block] = ""
-    clear_at: Literal["next_user_message", "never"] | None = None
-    output_config: _OutputConfig | None = None
+@with_config(extra="ignore")
+class _Message(TypedDict, total=False):
+    role: Required[Literal["user", "assistant", "system"]]
+    content: str | Listed[_Block]
+    clear_at: Literal["next_user_message", "never"] | None
+    output_config: _OutputConfig | None
 
 
 class _Tool(Echo):
@@ -100,7 +101,7 @@ class CountRequest(Request):
         chat.prefill = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
         if format := (self.output_config and self.output_config.format) or self.output_format:
             chat.answer_schema = format.schema_
-        for config in (self.output_config, *(message.output_config for message in self.messages)):
+        for config in (self.output_config, *(message.get("output_config") for message in self.messages)):
             chat.effort = (config.effort if config else None) or chat.effort
         self._choose_tools(chat, tools)
         refuse_if_all_hosted(hosted := list(tools.ignored.values()), chat)
@@ -112,19 +113,19 @@ class CountRequest(Request):
         texts = (_BILLING_LINE.sub("", text) for text in texts_of(self.system, "system", attachments))
         if system := joined(filter(None, texts)):
             transcript.say("system", system)
-        last_user = max((at for at, one in enumerate(self.messages) if one.role == "user"), default=0)
+        last_user = max((at for at, one in enumerate(self.messages) if one["role"] == "user"), default=0)
         for position, message in enumerate(self.messages):
             checkpoint()
-            if message.clear_at == "next_user_message" and position < last_user:
+            if message.get("clear_at") == "next_user_message" and position < last_user:
                 continue
-            blocks = message.content
+            blocks = message.get("content", "")
             if isinstance(blocks, str):
                 blocks = [_Block(type="text", text=blocks)]
-            if message.role == "assistant":
+            if message["role"] == "assistant":
                 _read_reply(blocks, f"messages.{position}.content", transcript, attachments)
             else:
                 _read_input(
-                    message.role, blocks, f"messages.{position}.content", transcript, tools, attachments
+                    message["role"], blocks, f"messages.{position}.content", transcript, tools, attachments
                 )
         return transcript.finish()
 

@@ -1,8 +1,8 @@
 """OpenAI's Responses request. Nothing is stored, so each one carries its whole history."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import Field
+from pydantic import Field, with_config
 
 from sluicegate.core.errors import refusal
 from sluicegate.core.request import Chat, Json
@@ -12,7 +12,7 @@ from sluicegate.protocols.fields.request import Request
 from sluicegate.protocols.fields.thinking import Reasoning
 from sluicegate.protocols.media import Attachments, joined
 from sluicegate.protocols.parts import Part
-from sluicegate.protocols.reading import Echo, Fields, Listed, TopLogprobs, required
+from sluicegate.protocols.reading import Fields, Listed, TopLogprobs, required
 from sluicegate.protocols.transcript import Transcript, refuse_if_all_hosted
 
 from . import free_text
@@ -35,21 +35,22 @@ class _Text(Fields):
     verbosity: str | None = None  # a hint
 
 
-class _Item(Echo):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Listed[Part] | None = None
-    summary: Listed[Part] | None = None
-    encrypted_content: str | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | Json | None = None
-    input: str | None = None
-    output: str | Listed[Part] | None = None
-    tools: Listed[Json] | Json | None = None
-    reasoning: Reasoning | None = None
-    text: _Text | None = None
+@with_config(extra="ignore")
+class _Item(TypedDict, total=False):
+    type: str  # "message", if it is left out
+    role: Literal["system", "developer", "user", "assistant"] | None
+    content: str | Listed[Part] | None
+    summary: Listed[Part] | None
+    encrypted_content: str | None
+    call_id: str | None
+    name: str | None
+    namespace: str | None
+    arguments: str | Json | None
+    input: str | None
+    output: str | Listed[Part] | None
+    tools: Listed[Json] | Json | None
+    reasoning: Reasoning | None
+    text: _Text | None
 
 
 class ResponsesRequest(Request):
@@ -84,13 +85,13 @@ class ResponsesRequest(Request):
         items = [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for position, item in enumerate(items or ()):
             checkpoint()
-            at = f"input.{position}"
-            if item.type == "additional_tools" and isinstance(item.tools, list):
-                tools.declare(item.tools, f"{at}.tools")
-            elif item.type == "configuration_update":
-                if item.tools:
+            at, kind, declared = f"input.{position}", item.get("type"), item.get("tools")
+            if kind == "additional_tools" and isinstance(declared, list):
+                tools.declare(declared, f"{at}.tools")
+            elif kind == "configuration_update":
+                if declared:
                     raise refusal(f"{at}.tools", "declare tools in tools, or in an additional_tools item")
-                _configure(chat, item.reasoning, item.text, f"{at}.")
+                _configure(chat, item.get("reasoning"), item.get("text"), f"{at}.")
             else:
                 _read_item(item, at, transcript, attachments)
         chat.messages, chat.tools = transcript.finish(), list(tools.functions.values())
@@ -116,24 +117,26 @@ def _read_item(item: _Item, at: str, transcript: Transcript, attachments: Attach
             return content or ""
         return joined(part.said(f"{at}.{field}.{number}", attachments) for number, part in enumerate(content))
 
-    match item.type:
+    match kind := item.get("type", "message"):
         case "message":
-            transcript.say(required(item.role, f"{at}.role"), text(item.content, "content"))
+            transcript.say(required(item.get("role"), f"{at}.role"), text(item.get("content"), "content"))
         case "reasoning":
             transcript.think(
-                text(item.content, "content")
-                or unsealed(item.encrypted_content)
-                or text(item.summary, "summary")
+                text(item.get("content"), "content")
+                or unsealed(item.get("encrypted_content"))
+                or text(item.get("summary"), "summary")
             )
         case "function_call" | "custom_tool_call":
-            name = flat_name(required(item.name, f"{at}.name"), item.namespace)
-            arguments = item.arguments if item.type == "function_call" else {free_text.KEY: item.input or ""}
-            transcript.call(required(item.call_id, f"{at}.call_id"), name, arguments or {})
+            name = flat_name(required(item.get("name"), f"{at}.name"), item.get("namespace"))
+            arguments = (
+                item.get("arguments") if kind == "function_call" else {free_text.KEY: item.get("input") or ""}
+            )
+            transcript.call(required(item.get("call_id"), f"{at}.call_id"), name, arguments or {})
         case "function_call_output" | "custom_tool_call_output":
-            transcript.result(item.call_id, text(item.output, "output"))
+            transcript.result(item.get("call_id"), text(item.get("output"), "output"))
         case "web_search_call":
             pass  # another server's; it holds no results, and the answer that came of it follows
         case "item_reference":
             raise refusal(at, _STATELESS)
-        case kind:
+        case _:
             raise refusal(f"{at}.type", f"items of type {kind[:40]} are not supported")
