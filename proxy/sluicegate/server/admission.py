@@ -23,6 +23,7 @@ _STREAM_BYTES = 40_000  # two sockets, a parser, and the tasks that join them
 _LARGE_HOLDING = 4 << 20
 _SHARE_FOR_LARGE, _SHARE_FOR_NEW = 3 / 4, 15 / 16
 _SWEEP_SECONDS = 0.25
+_COUNTED_AT_ONCE = 32
 _SWEEPS_TO_GIVE_BACK = 8
 
 
@@ -172,7 +173,7 @@ class Admission:
         async def sweep() -> None:
             for number in itertools.count():
                 await asyncio.sleep(_SWEEP_SECONDS)
-                self._count_replies()
+                await self._count_replies()
                 self._peak = max(self._peak, self._bytes)
                 if self._has_freed and number % _SWEEPS_TO_GIVE_BACK == 0:
                     if self._peak > self._room // 16 and not self.active:
@@ -187,15 +188,19 @@ class Admission:
         task.cancel()
         await asyncio.wait([task])
 
-    def _count_replies(self) -> None:
+    async def _count_replies(self) -> None:
         """Counting at each token would cost too much. If memory has run out, the largest replies end."""
-        replying = [(ticket.reply_bytes(), ticket) for ticket in self.active if ticket.reply_bytes]
-        for size, ticket in replying:
-            more, ticket.parts["reply"] = size - ticket.parts.get("reply", 0), size
-            ticket.bytes += more
-            self._bytes += more
+        for some in itertools.batched(list(self.active), _COUNTED_AT_ONCE, strict=False):
+            for ticket in some:
+                if ticket.reply_bytes:  # which one that has left lacks
+                    more = (size := ticket.reply_bytes()) - ticket.parts.get("reply", 0)
+                    ticket.parts["reply"] = size
+                    ticket.bytes += more
+                    self._bytes += more
+            await asyncio.sleep(0)
         if (excess := self._bytes - self._room) > 0:
-            for _, ticket in sorted(replying, key=lambda pair: -pair[0]):
+            replying = (ticket for ticket in self.active if "reply" in ticket.parts)
+            for ticket in sorted(replying, key=lambda ticket: -ticket.parts["reply"]):
                 ticket.cut_off(_out_of_memory)
                 if (excess := excess - ticket.bytes) <= 0:
                     break
