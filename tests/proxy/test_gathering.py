@@ -82,6 +82,17 @@ async def test_tokens_wait_for_the_tick_and_nothing_else_does(
     await settled(proxy, backend)
 
 
+async def test_a_tick_serves_every_group_of_streams(start, ticks, monkeypatch):
+    monkeypatch.setattr(gathering, "_GROUP_SIZE", 2)
+    backend, proxy = await start(stream_interval=INTERVAL)
+    replies = [await gathered_reply(backend, proxy, str(number)) for number in range(5)]
+    replies.pop(2)[0].cancel()
+    assert [result.content for _, result in replies] == ["ab"] * 4
+    ticks.pop()()
+    assert [(await reading).content for reading, _ in replies] == ["ab0", "ab1", "ab3", "ab4"]
+    await settled(proxy, backend)
+
+
 async def test_an_interval_of_zero_gathers_nothing(start, ticks):
     backend, proxy = await start(stream_interval=0)
     reading, _ = await gathered_reply(backend, proxy, "c")
