@@ -10,7 +10,7 @@ _ROOM_SECONDS = 1
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 if _GLIBC:
     _GLIBC.malloc.restype = ctypes.c_void_p
-_kept_until = 0.0
+_kept_until, _has_waited = 0.0, False
 
 
 def tune() -> None:
@@ -22,10 +22,12 @@ def tune() -> None:
 
 
 def give_back() -> bool:
-    """False if it has to wait, since room has just been made."""
-    if (may := monotonic() > _kept_until) and _GLIBC:
+    """False if it has to wait, since room has just been made. It never waits twice in a row."""
+    global _has_waited
+    _has_waited = not _has_waited and monotonic() < _kept_until
+    if _GLIBC and not _has_waited:
         _GLIBC.malloc_trim(0)
-    return may
+    return not _has_waited
 
 
 def make_room(size: int) -> None:

@@ -192,7 +192,7 @@ class Admission:
         """Counting at each token would cost too much. If memory has run out, the largest replies end."""
         for some in itertools.batched(list(self.active), _COUNTED_AT_ONCE, strict=False):
             for ticket in some:
-                if ticket.reply_bytes:  # which one that has left lacks
+                if ticket.reply_bytes:  # None once it has left
                     more = (size := ticket.reply_bytes()) - ticket.parts.get("reply", 0)
                     ticket.parts["reply"] = size
                     ticket.bytes += more
