@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t sluicegate:0.2.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t sluicegate:0.2.1 .
 # orjson's wheel needs glibc 2.39, which bookworm lacks.
 ARG BASE=python:3.15.1-slim-trixie
 

@@ -11,7 +11,7 @@ spec:
       terminationGracePeriodSeconds: 300 # the longest reply that survives a rollout
       initContainers:
         - name: sluicegate
-          image: sluicegate:0.2.0
+          image: sluicegate:0.2.1
           restartPolicy: Always
           # Not 8000, which is vLLM's. A flag, since a Service named sluicegate injects SLUICEGATE_PORT.
           args: [serve, --host=0.0.0.0, --port=8800]
