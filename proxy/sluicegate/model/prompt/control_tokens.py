@@ -43,11 +43,9 @@ def look_alikes_in(text: str) -> set[str]:
 
 
 def unescaped(text: str) -> str:
-    return text if _is_short_and_plain(text) else "".join(map("".join, _between_escapes(text)))
-
-
-def _is_short_and_plain(text: str) -> bool:
-    return len(text) <= _STEP and ESCAPE not in text
+    if len(text) <= _STEP:
+        return text.replace(ESCAPE, "")
+    return "".join(map("".join, _between_escapes(text)))
 
 
 def _between_escapes(text: str) -> Iterator[list[str]]:
@@ -181,7 +179,7 @@ class ControlTokens:
 
     async def segments(self, text: str) -> list[Segment]:
         """Escaped text, with the first character of each typed control token set apart."""
-        if _is_short_and_plain(text):
+        if len(text) <= _STEP and ESCAPE not in text:
             return [text]
         plain, look_alikes = await compute(len(text), self._scan, text)
         typed = await self._control_among(look_alikes)
