@@ -135,3 +135,12 @@ async def test_a_prompt_of_very_many_ids_arrives_whole_under_the_models_own_name
     assert json.loads(await response.read()) == fields | {"model": "test-model"}
     response = await proxy.http.post(proxy.url + "/v1/completions", json={"prompt": [[]] * 200_000})
     assert response.status == 413
+
+
+@pytest.mark.parametrize("flaw", [b",", b"1 2,", b"07,", b"\f1,"])
+async def test_a_flaw_among_many_token_ids_is_refused_and_blames_no_backend(start, flaw):
+    _, proxy = await start(kind="vllm")
+    body = b'{"prompt": [' + b"1," * 100_000 + flaw + b"1," * 100_000 + b"1]}"
+    response = await proxy.http.post(proxy.url + "/v1/completions", data=body)
+    assert (response.status, (await response.json())["error"]["code"]) == (400, "invalid_json")
+    assert await proxy.metric("backend_failures_total") == 0

@@ -16,7 +16,8 @@ from sluicegate.core.work import LARGE_REQUEST_BYTES
 
 from .json_limits import checked_values
 
-_RUN = re.compile(rb",([\s0-9,]{64,}),")  # the backend will say if it is no valid JSON
+# Only what is valid JSON, since a backend may answer anything else with a 500 and be blamed for it.
+_RUN = re.compile(rb"(?<=,)(?:[ \t\r\n]{0,32}+(?!0[0-9])[0-9]{1,10}+,){16,}+")
 _PREFIX = b"1%011d" % secrets.randbelow(10**11)
 _STAND_IN = re.compile(_PREFIX + rb"(\d{7})")
 
@@ -39,8 +40,8 @@ def _parsed(body: bytes) -> tuple[Json, list[bytes]]:
     runs: list[bytes] = []
 
     def set_aside(run: re.Match[bytes]) -> bytes:
-        runs.append(run[1])
-        return b",%b%07d," % (_PREFIX, len(runs) - 1)
+        runs.append(run[0].removesuffix(b","))
+        return _PREFIX + b"%07d," % (len(runs) - 1)
 
     if len(body) > LARGE_REQUEST_BYTES:
         body = b"".join(_RUN.sub(set_aside, step) for step in steps(body))
